@@ -1,0 +1,12 @@
+//! StreamFlow is an event broker whose every acknowledgement means "on the device".
+//!
+//! With `default-features = false` this crate is the client alone.
+
+pub mod record;
+pub mod wire;
+
+#[cfg(feature = "server")]
+pub mod runtime;
+
+#[cfg(test)]
+mod testing;

@@ -1,0 +1,27 @@
+//! Records and their batches, in Kafka's record batch format (v2, CRC32C).
+//!
+//! The same bytes travel on the wire and rest on disk. A producer fills a [`BatchBuilder`], the
+//! broker admits the result through [`Batch::validate`], and a consumer takes stored bytes apart
+//! with [`Batch::split`] and [`Batch::body`].
+
+mod batch;
+mod builder;
+mod header;
+mod partitioner;
+mod records;
+pub(crate) mod varint;
+
+pub use batch::{Batch, InvalidBatch, ValidBatch};
+pub use builder::BatchBuilder;
+pub use header::{BatchHeader, ProducerStamp};
+pub use partitioner::partition_for_key;
+pub use records::{Body, Headers, Record, Records};
+
+/// The largest batch that any topic accepts, and so the limit on one record.
+pub const BATCH_BYTES_MAX: usize = 10 << 20;
+
+/// A record header: a name, and a value that may be null.
+pub type Header<'a> = (&'a str, Option<&'a [u8]>);
+
+#[cfg(test)]
+mod tests;
