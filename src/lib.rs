@@ -8,5 +8,8 @@ pub mod wire;
 #[cfg(feature = "server")]
 pub mod runtime;
 
+#[cfg(feature = "server")]
+pub mod cli;
+
 #[cfg(test)]
 mod testing;

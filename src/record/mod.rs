@@ -7,6 +7,8 @@
 mod batch;
 mod builder;
 mod header;
+#[cfg(feature = "server")]
+pub mod json;
 mod partitioner;
 mod records;
 pub(crate) mod varint;
