@@ -7,6 +7,7 @@
 mod budget;
 mod buffer;
 mod disk;
+pub mod sim;
 mod task;
 mod timers;
 
