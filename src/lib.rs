@@ -9,6 +9,8 @@ pub mod wire;
 pub mod runtime;
 
 #[cfg(feature = "server")]
+pub mod bench;
+#[cfg(feature = "server")]
 pub mod cli;
 
 #[cfg(test)]

@@ -21,12 +21,15 @@ struct Cli {
 enum Command {
     /// Create, list, describe and delete topics
     Topic(topic::Args),
+    /// Measure a broker under load, beside the most that the machine can do
+    Bench(Box<crate::bench::BenchArgs>),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Topic(args) => topic::run(args),
+            Self::Bench(args) => crate::bench::run(*args),
         }
     }
 }

@@ -1,0 +1,187 @@
+//! Batches that are all different, at a cost that does not grow with their size.
+//!
+//! A batch is a short head, patched for each use, and one of a few random tails that were built in
+//! advance. The head ends with a [`Label`] at the start of the first record's value.
+
+use anyhow::{Context, ensure};
+use bytes::{Buf, BufMut, Bytes};
+
+use super::outbox::Outbox;
+use super::workload::Shape;
+use crate::record::{Batch, BatchBuilder, ProducerStamp};
+
+/// The size of a [`Label`], and so of the smallest value.
+pub(super) const LABEL_BYTES: usize = 16;
+/// The tails together stay near this size, so that they come from the processor's cache.
+const TAILS_BYTES: usize = 1 << 20;
+
+// Where a batch's header has the fields that are patched.
+const CHECKSUM_AT: usize = 17;
+const CHECKSUMMED_FROM: usize = 21;
+const TIMESTAMPS_AT: usize = 27;
+
+/// What tells a batch from every other of its topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Label {
+    /// Counts the topic's batches.
+    pub(super) serial: u64,
+    /// When the batch was due to be sent, since the start of its run.
+    pub(super) due_ns: u64,
+}
+
+impl Label {
+    pub(super) fn of(batch: &Batch) -> anyhow::Result<Self> {
+        let body = batch.body()?;
+        let first = body.records().next().transpose()?.and_then(|record| record.value);
+        let mut value = first.filter(|value| value.len() >= LABEL_BYTES).context("no label")?;
+        Ok(Self { serial: value.get_u64(), due_ns: value.get_u64() })
+    }
+
+    /// The key of a keyed batch's first record.
+    pub(super) fn key(self) -> [u8; 8] {
+        self.serial.to_be_bytes()
+    }
+
+    fn fingerprint(self, checksum: u32) -> u64 {
+        self.serial << 32 | u64::from(checksum)
+    }
+}
+
+pub(super) struct Templates {
+    head: Vec<u8>,
+    key_at: Option<usize>,
+    /// Each with its checksum.
+    tails: Vec<(Bytes, u32)>,
+    /// What each bit of a head's checksum adds to the whole batch's, since a CRC is linear.
+    carry: [u32; 32],
+}
+
+impl Templates {
+    pub(super) fn new(shape: &Shape) -> Self {
+        let count =
+            (TAILS_BYTES / (shape.record_bytes * shape.batch_records as usize)).clamp(3, 61);
+        let batches: Vec<Batch> = (0..count).map(|_| random_batch(shape)).collect();
+
+        let bytes = batches[0].bytes();
+        let body = batches[0].body().expect("a builder makes readable batches");
+        let first = body.records().flatten().next().expect("a batch has a record");
+        let position = |part: &[u8]| part.as_ptr().addr() - bytes.as_ptr().addr();
+        let head_bytes = first.value.map_or(0, position) + LABEL_BYTES;
+        let tail_bytes = bytes.len() - head_bytes;
+
+        let tails = batches.iter().map(|batch| batch.bytes().slice(head_bytes..));
+        Self {
+            head: bytes[..head_bytes].to_vec(),
+            key_at: first.key.map(position),
+            tails: tails.map(|tail| (tail.clone(), crc32c::crc32c(&tail))).collect(),
+            carry: std::array::from_fn(|bit| crc32c::crc32c_combine(1 << bit, 0, tail_bytes)),
+        }
+    }
+
+    /// The size of every batch.
+    pub(super) fn batch_bytes(&self) -> usize {
+        self.head.len() + self.tails[0].0.len()
+    }
+
+    fn tail(&self, label: Label) -> &(Bytes, u32) {
+        &self.tails[label.serial as usize % self.tails.len()]
+    }
+
+    /// Appends a batch to `out`, and returns a fingerprint of its content.
+    pub(super) fn put(
+        &self,
+        out: &mut Outbox,
+        label: Label,
+        timestamp_ms: i64,
+        stamp: Option<ProducerStamp>,
+    ) -> u64 {
+        let start = out.inline.len();
+        out.inline.extend_from_slice(&self.head);
+        let head = &mut out.inline[start..];
+
+        let mut fields = &mut head[TIMESTAMPS_AT..];
+        fields.put_i64(timestamp_ms);
+        fields.put_i64(timestamp_ms);
+        if let Some(stamp) = stamp {
+            fields.put_i64(stamp.id);
+            fields.put_i16(stamp.epoch);
+            fields.put_i32(stamp.sequence);
+        }
+        if let Some(at) = self.key_at {
+            (&mut head[at..]).put_slice(&label.key());
+        }
+        let mut fields = &mut head[self.head.len() - LABEL_BYTES..];
+        fields.put_u64(label.serial);
+        fields.put_u64(label.due_ns);
+
+        let (tail, tail_checksum) = self.tail(label);
+        let head_checksum = crc32c::crc32c(&head[CHECKSUMMED_FROM..]);
+        let carried =
+            (0..32).map(|bit| self.carry[bit] & (head_checksum >> bit & 1).wrapping_neg());
+        let checksum = carried.fold(*tail_checksum, |sum, term| sum ^ term);
+        (&mut head[CHECKSUM_AT..]).put_u32(checksum);
+        out.share(tail);
+        label.fingerprint(checksum)
+    }
+
+    /// Checks a batch that was read back, and returns the fingerprint that [`Self::put`] gave it.
+    pub(super) fn check(&self, batch: &Batch) -> anyhow::Result<u64> {
+        batch.verify_checksum()?;
+        let label = Label::of(batch)?;
+        let tail = batch.bytes().get(self.head.len()..);
+        ensure!(tail == Some(&self.tail(label).0), "the batch's records are not those written");
+        Ok(label.fingerprint((&batch.bytes()[CHECKSUM_AT..]).get_u32()))
+    }
+}
+
+fn random_batch(shape: &Shape) -> Batch {
+    let mut builder = BatchBuilder::default();
+    let mut value = vec![0; shape.record_bytes];
+    for index in 0..shape.batch_records {
+        fastrand::fill(&mut value);
+        let key = (shape.keyed && index == 0).then_some(&[0; 8][..]);
+        builder.push(0, key, Some(&value), &[]);
+    }
+    Batch::clone(&builder.finish(None).expect("a batch has a record"))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::bench::workload::{Fill, Workload};
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(24))]
+
+        #[test]
+        fn a_patched_batch_is_valid_and_only_its_own_templates_accept_it(
+            record_bytes in LABEL_BYTES..3000,
+            batch_records in 1..20u32,
+            (keyed, serial, due_ns, timestamp_ms) in any::<(bool, u64, u64, i64)>(),
+            sequence in proptest::option::of(0..i32::MAX),
+        ) {
+            let base = Workload::Bulk.shape(Fill::Bulk);
+            let shape = Shape { record_bytes: record_bytes + 8, batch_records, keyed, ..base };
+            let templates = Templates::new(&shape);
+            let label = Label { serial, due_ns };
+            let stamp = sequence.map(|sequence| ProducerStamp { id: 7, epoch: 0, sequence });
+            let mut out = Outbox::default();
+            let fingerprint = templates.put(&mut out, label, timestamp_ms, stamp);
+
+            let bytes = Bytes::from(out.slices().collect::<Vec<_>>().concat());
+            let batch = Batch::validate(bytes.clone()).unwrap();
+            prop_assert_eq!(batch.bytes(), &bytes);
+            prop_assert_eq!(bytes.len(), templates.batch_bytes());
+            prop_assert_eq!(batch.header().max_timestamp_ms(), timestamp_ms);
+            prop_assert_eq!(batch.header().producer(), stamp);
+            prop_assert_eq!(Label::of(&batch).unwrap(), label);
+            let key = batch.body().unwrap().records().next().unwrap().unwrap().key.map(Vec::from);
+            prop_assert_eq!(key, keyed.then(|| label.key().to_vec()));
+            prop_assert_eq!(templates.check(&batch).unwrap(), fingerprint);
+            prop_assert!(Templates::new(&shape).check(&batch).is_err());
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The ceiling: the least that a server can do and still acknowledge only what is on the device.
+//!
+//! It receives PRODUCE frames, checks each batch's checksum, writes the frames and replies. Whatever
+//! arrives during one write forms the next. It keeps no index and cannot read, and it serves only
+//! the generator that started it.
+
+mod commit;
+mod segments;
+
+use std::io::Write;
+use std::mem;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::{Buf, BufMut, BytesMut};
+
+use self::commit::{Commit, Pool};
+use self::segments::Segments;
+use super::protocol::frame_bytes;
+use super::ring::{Event, Ring};
+use crate::record::BatchHeader;
+use crate::wire::{self, ApiKey, Chunks, FrameHeader, Request, v2};
+
+/// How much to receive while the next frame's size is not known.
+const RECEIVE_BYTES: usize = 32 << 10;
+
+/// Serves until the process is killed.
+pub(super) fn serve(directory: &Path) -> anyhow::Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let mut ceiling = Ceiling {
+        ring: Ring::new()?,
+        segments: Segments::new(directory)?,
+        pool: Pool::default(),
+        open: Commit::default(),
+        writing: Commit::default(),
+        next_offset: 0,
+    };
+    writeln!(std::io::stdout(), "listening on {}", listener.local_addr()?)?;
+    ceiling.ring.listen(listener)?;
+    let mut events = Vec::new();
+    loop {
+        ceiling.ring.wait(Duration::from_secs(60), &mut events)?;
+        ceiling.handle(&mut events)?;
+    }
+}
+
+struct Ceiling {
+    ring: Ring,
+    segments: Segments,
+    pool: Pool,
+    /// Collects what arrives.
+    open: Commit,
+    /// Has requests while its write is in flight.
+    writing: Commit,
+    /// There are no partitions, so an offset only counts batches.
+    next_offset: i64,
+}
+
+impl Ceiling {
+    fn handle(&mut self, events: &mut Vec<Event>) -> anyhow::Result<()> {
+        for event in events.drain(..) {
+            match event {
+                Event::Accepted { link } => {
+                    self.ring.receive(link, self.pool.take(RECEIVE_BYTES), RECEIVE_BYTES)?;
+                }
+                Event::Received { link, inbox } => self.handle_received(link, inbox)?,
+                Event::Written { buffers } => {
+                    self.writing.recycle(buffers, &mut self.pool);
+                    self.reply();
+                }
+                Event::Closed => {}
+            }
+        }
+        if self.writing.requests.is_empty() && !self.open.requests.is_empty() {
+            mem::swap(&mut self.open, &mut self.writing);
+            let buffers = self.writing.seal();
+            let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
+            let (file, position) = self.segments.reserve(length)?;
+            self.ring.write_durably(file, position, buffers)?;
+        }
+        Ok(())
+    }
+
+    fn handle_received(&mut self, link: usize, mut inbox: BytesMut) -> anyhow::Result<()> {
+        let mut whole = 0;
+        let next_frame_bytes = loop {
+            match frame_bytes(&inbox[whole..])? {
+                Some(size) if whole + size <= inbox.len() => {
+                    self.handle_frame(link, &inbox[whole..whole + size])?;
+                    whole += size;
+                }
+                size => break size.unwrap_or_default(),
+            }
+        };
+        // A large frame is received to its end and no further, so that it can be written in place.
+        let capacity = next_frame_bytes.max(RECEIVE_BYTES);
+        inbox = self.open.absorb(inbox, whole, &mut self.pool);
+        inbox = self.pool.grow(inbox, capacity);
+        let bytes_max = capacity - inbox.len();
+        Ok(self.ring.receive(link, inbox, bytes_max)?)
+    }
+
+    fn handle_frame(&mut self, link: usize, frame: &[u8]) -> anyhow::Result<()> {
+        let header = FrameHeader::peek(frame).context("a frame has no header")?;
+        if header.key == ApiKey::HELLO {
+            let mut chunks = Chunks::default();
+            wire::encode(&mut chunks, header.key, header.version, &v2::Welcome::default());
+            chunks.take().iter().for_each(|chunk| self.ring.outbox(link).share(chunk));
+            return Ok(());
+        }
+        ensure!(header.key == ApiKey::PRODUCE, "the ceiling only takes writes");
+        let batches =
+            check_batches(&frame[FrameHeader::BYTES..]).context("a request is damaged")?;
+        self.open.requests.push((link, batches));
+        Ok(())
+    }
+
+    /// Queues a [`v2::Offsets`] for each request that was written.
+    fn reply(&mut self) {
+        for (link, batches) in self.writing.requests.drain(..) {
+            let out = &mut self.ring.outbox(link).inline;
+            out.put_u32(10 + 10 * batches);
+            out.put_i16(ApiKey::PRODUCE.0);
+            out.put_i16(v2::Produce::VERSION);
+            out.put_i16(0);
+            out.put_u32(batches);
+            for _ in 0..batches {
+                out.put_i16(0);
+                out.put_i64(self.next_offset);
+                self.next_offset += 1;
+            }
+        }
+    }
+}
+
+/// Walks a [`v2::Produce`] without allocating. Counts its batches, if all have the right checksum.
+fn check_batches(mut payload: &[u8]) -> Option<u32> {
+    fn string<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+        let length = input.try_get_u32().ok()?;
+        input.split_off(..length as usize)
+    }
+    let mut batches = 0;
+    for _ in 0..payload.try_get_u32().ok()? {
+        string(&mut payload)?;
+        for _ in 0..payload.try_get_u32().ok()? {
+            payload.try_get_u32().ok()?;
+            let batch = string(&mut payload)?;
+            BatchHeader::new(batch)?.checksum_matches(batch).then_some(())?;
+            batches += 1;
+        }
+    }
+    Some(batches)
+}

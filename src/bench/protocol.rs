@@ -1,0 +1,204 @@
+//! All that the generator knows of a wire protocol. Every frame starts with its size, as an `i32`.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use anyhow::{Context, ensure};
+use bytes::{Buf, BufMut, Bytes};
+
+use super::outbox::Outbox;
+use crate::wire::{self, ApiKey, Chunks, FrameHeader, Request, Status, Wire, v2};
+
+/// Above any request that the generator makes, and any reply that it asks for.
+const FRAME_BYTES_MAX: usize = 128 << 20;
+
+/// The limits of one fetch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct FetchLimits {
+    pub(super) wait_ms: i32,
+    pub(super) bytes: i32,
+    pub(super) partition_bytes: i32,
+}
+
+/// A partition, and the next offset to read from it.
+pub(super) type Position = (u32, i64);
+
+/// Methods that read a reply take its whole frame, and fail if it reports any error.
+pub(super) trait Protocol {
+    /// Does what a new connection must do first.
+    fn greet(&self, socket: &mut TcpStream) -> anyhow::Result<()>;
+
+    /// The offsets that each of a topic's partitions holds.
+    fn stored_ranges(
+        &self,
+        socket: &mut TcpStream,
+        topic: &str,
+        partitions: u32,
+    ) -> anyhow::Result<Vec<std::ops::Range<i64>>>;
+
+    /// Appends a request with one batch for each of `partitions`. `put_batch` appends the batch
+    /// with that index, which has `batch_bytes`.
+    fn put_produce(
+        &self,
+        out: &mut Outbox,
+        topic: &str,
+        partitions: &[u32],
+        batch_bytes: usize,
+        put_batch: &mut dyn FnMut(&mut Outbox, usize),
+    );
+
+    /// Appends each batch's first offset to `offsets`, in the request's order.
+    fn read_produced(&self, frame: Bytes, offsets: &mut Vec<i64>) -> anyhow::Result<()>;
+
+    /// Appends a request to read from `positions`.
+    fn put_fetch(&self, out: &mut Outbox, topic: &str, positions: &[Position], limits: FetchLimits);
+
+    /// Returns runs of whole batches, each with the index of its position in the request.
+    fn read_fetched(&self, frame: Bytes) -> anyhow::Result<Vec<(usize, Bytes)>>;
+}
+
+/// The size of the frame that starts `bytes`, once its size field is there.
+pub(super) fn frame_bytes(mut bytes: &[u8]) -> anyhow::Result<Option<usize>> {
+    let Ok(size) = bytes.try_get_u32() else { return Ok(None) };
+    let range = FrameHeader::BYTES..=FRAME_BYTES_MAX;
+    ensure!(range.contains(&(4 + size as usize)), "the peer sent a frame of {size} bytes");
+    Ok(Some(4 + size as usize))
+}
+
+/// Version 2 of StreamFlow's own protocol.
+pub(super) struct Native;
+
+impl Protocol for Native {
+    fn greet(&self, socket: &mut TcpStream) -> anyhow::Result<()> {
+        check(&call(socket, &v2::Hello { client: "streamflow bench".into() })?.status)
+    }
+
+    fn stored_ranges(
+        &self,
+        socket: &mut TcpStream,
+        topic: &str,
+        partitions: u32,
+    ) -> anyhow::Result<Vec<std::ops::Range<i64>>> {
+        let (mut starts, mut ends) = (Vec::new(), Vec::new());
+        for (time, offsets) in [(v2::TIME_EARLIEST, &mut starts), (v2::TIME_LATEST, &mut ends)] {
+            let topics = one_topic(topic, (0..partitions).map(|partition| (partition, time)));
+            read_offsets(call(socket, &v2::ListOffsets { topics })?, offsets)?;
+            ensure!(offsets.len() == partitions as usize, "the broker left partitions out");
+        }
+        Ok(starts.into_iter().zip(ends).map(|(start, end)| start..end).collect())
+    }
+
+    // The codec takes only whole batches, so this one layout is written in place.
+    fn put_produce(
+        &self,
+        out: &mut Outbox,
+        topic: &str,
+        partitions: &[u32],
+        batch_bytes: usize,
+        put_batch: &mut dyn FnMut(&mut Outbox, usize),
+    ) {
+        out.inline.put_u32((16 + topic.len() + partitions.len() * (8 + batch_bytes)) as u32);
+        out.inline.put_i16(ApiKey::PRODUCE.0);
+        out.inline.put_i16(v2::Produce::VERSION);
+        out.inline.put_u32(1);
+        out.inline.put_u32(topic.len() as u32);
+        out.inline.put_slice(topic.as_bytes());
+        out.inline.put_u32(partitions.len() as u32);
+        for (index, &partition) in partitions.iter().enumerate() {
+            out.inline.put_u32(partition);
+            out.inline.put_u32(batch_bytes as u32);
+            put_batch(out, index);
+        }
+    }
+
+    fn read_produced(&self, frame: Bytes, offsets: &mut Vec<i64>) -> anyhow::Result<()> {
+        read_offsets(decode(frame)?, offsets)
+    }
+
+    fn put_fetch(
+        &self,
+        out: &mut Outbox,
+        topic: &str,
+        positions: &[Position],
+        limits: FetchLimits,
+    ) {
+        let fetch = v2::Fetch {
+            wait_ms_max: limits.wait_ms,
+            bytes_max: limits.bytes,
+            partition_bytes_max: limits.partition_bytes,
+            topics: one_topic(topic, positions.iter().copied()),
+        };
+        encode(&fetch).iter().for_each(|chunk| out.share(chunk));
+    }
+
+    fn read_fetched(&self, frame: Bytes) -> anyhow::Result<Vec<(usize, Bytes)>> {
+        let fetched: v2::Fetched = decode(frame)?;
+        check(&fetched.status)?;
+        let mut runs = Vec::with_capacity(fetched.partitions.len());
+        for partition in fetched.partitions {
+            check(&partition.status)?;
+            runs.extend(partition.batches.0.into_iter().map(|run| (partition.index as usize, run)));
+        }
+        Ok(runs)
+    }
+}
+
+fn one_topic(topic: &str, positions: impl Iterator<Item = Position>) -> Vec<v2::TopicPositions> {
+    let partitions =
+        positions.map(|(partition, at)| v2::Position { partition: partition as i32, at });
+    vec![v2::TopicPositions { name: topic.into(), partitions: partitions.collect() }]
+}
+
+fn read_offsets(reply: v2::Offsets, offsets: &mut Vec<i64>) -> anyhow::Result<()> {
+    check(&reply.status)?;
+    for partition in reply.partitions {
+        check(&partition.status)?;
+        ensure!(partition.offset >= 0, "the broker answered with a negative offset");
+        offsets.push(partition.offset);
+    }
+    Ok(())
+}
+
+fn check(status: &Status) -> anyhow::Result<()> {
+    ensure!(status.is_ok(), "the broker answered: {} (error {})", status.message, status.code.0);
+    Ok(())
+}
+
+fn encode(request: &impl Request) -> Vec<Bytes> {
+    let mut chunks = Chunks::default();
+    wire::encode_request(&mut chunks, request);
+    chunks.take()
+}
+
+fn decode<T: Wire>(mut frame: Bytes) -> anyhow::Result<T> {
+    frame.advance(FrameHeader::BYTES);
+    wire::decode(frame, usize::MAX).context("the broker's reply is malformed")
+}
+
+fn call<R: Request>(socket: &mut TcpStream, request: &R) -> anyhow::Result<R::Reply> {
+    socket.write_all(&encode(request).concat())?;
+    let mut frame = vec![0; 4];
+    socket.read_exact(&mut frame).context("the broker did not answer")?;
+    frame.resize(frame_bytes(&frame)?.unwrap_or_default(), 0);
+    socket.read_exact(&mut frame[4..]).context("the broker did not finish its answer")?;
+    decode(frame.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_produce_written_in_place_equals_the_codecs() {
+        let batch = Bytes::from(vec![7; 20_000]);
+        let mut out = Outbox::default();
+        Native
+            .put_produce(&mut out, "events", &[4, 2], batch.len(), &mut |out, _| out.share(&batch));
+
+        let entry = |partition| v2::ProducePartition { partition, batch: batch.clone() };
+        let topic =
+            v2::ProduceTopic { name: "events".into(), partitions: vec![entry(4), entry(2)] };
+        let expected = encode(&v2::Produce { topics: vec![topic] }).concat();
+        assert_eq!(out.slices().collect::<Vec<_>>().concat(), expected);
+    }
+}
