@@ -158,13 +158,13 @@ mod tests {
 
         #[test]
         fn a_patched_batch_is_valid_and_only_its_own_templates_accept_it(
-            record_bytes in LABEL_BYTES..3000,
+            record_bytes in LABEL_BYTES + 8..3000,
             batch_records in 1..20u32,
             (keyed, serial, due_ns, timestamp_ms) in any::<(bool, u64, u64, i64)>(),
             sequence in proptest::option::of(0..i32::MAX),
         ) {
             let base = Workload::Bulk.shape(Fill::Bulk);
-            let shape = Shape { record_bytes: record_bytes + 8, batch_records, keyed, ..base };
+            let shape = Shape { record_bytes, batch_records, keyed, ..base };
             let templates = Templates::new(&shape);
             let label = Label { serial, due_ns };
             let stamp = sequence.map(|sequence| ProducerStamp { id: 7, epoch: 0, sequence });

@@ -25,6 +25,7 @@ use crate::wire::{self, ApiKey, Chunks, FrameHeader, Request, v2};
 
 /// How much to receive while the next frame's size is not known.
 const RECEIVE_BYTES: usize = 32 << 10;
+const IDLE: Duration = Duration::from_secs(60);
 
 /// Serves until the process is killed.
 pub(super) fn serve(directory: &Path) -> anyhow::Result<()> {
@@ -41,8 +42,14 @@ pub(super) fn serve(directory: &Path) -> anyhow::Result<()> {
     ceiling.ring.listen(listener)?;
     let mut events = Vec::new();
     loop {
-        ceiling.ring.wait(Duration::from_secs(60), &mut events)?;
-        ceiling.handle(&mut events)?;
+        let timeout = if ceiling.can_write() { Duration::ZERO } else { IDLE };
+        ceiling.ring.wait(timeout, &mut events)?;
+        // Replies leave before the next write starts, and what arrives meanwhile joins that write.
+        let replying = events.iter().any(|event| matches!(event, Event::Written { .. }));
+        events.drain(..).try_for_each(|event| ceiling.handle(event))?;
+        if ceiling.can_write() && !replying {
+            ceiling.write()?;
+        }
     }
 }
 
@@ -59,28 +66,31 @@ struct Ceiling {
 }
 
 impl Ceiling {
-    fn handle(&mut self, events: &mut Vec<Event>) -> anyhow::Result<()> {
-        for event in events.drain(..) {
-            match event {
-                Event::Accepted { link } => {
-                    self.ring.receive(link, self.pool.take(RECEIVE_BYTES), RECEIVE_BYTES)?;
-                }
-                Event::Received { link, inbox } => self.handle_received(link, inbox)?,
-                Event::Written { buffers } => {
-                    self.writing.recycle(buffers, &mut self.pool);
-                    self.reply();
-                }
-                Event::Closed => {}
+    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+        match event {
+            Event::Accepted { link } => {
+                self.ring.receive(link, self.pool.take(RECEIVE_BYTES), RECEIVE_BYTES)?;
             }
-        }
-        if self.writing.requests.is_empty() && !self.open.requests.is_empty() {
-            mem::swap(&mut self.open, &mut self.writing);
-            let buffers = self.writing.seal();
-            let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
-            let (file, position) = self.segments.reserve(length)?;
-            self.ring.write_durably(file, position, buffers)?;
+            Event::Received { link, inbox } => self.handle_received(link, inbox)?,
+            Event::Written { buffers } => {
+                self.writing.recycle(buffers, &mut self.pool);
+                self.reply();
+            }
+            Event::Closed => {}
         }
         Ok(())
+    }
+
+    fn can_write(&self) -> bool {
+        self.writing.requests.is_empty() && !self.open.requests.is_empty()
+    }
+
+    fn write(&mut self) -> anyhow::Result<()> {
+        mem::swap(&mut self.open, &mut self.writing);
+        let buffers = self.writing.seal();
+        let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
+        let (file, position) = self.segments.reserve(length)?;
+        Ok(self.ring.write_durably(file, position, buffers)?)
     }
 
     fn handle_received(&mut self, link: usize, mut inbox: BytesMut) -> anyhow::Result<()> {
