@@ -2,6 +2,7 @@
 //!
 //! With `default-features = false` this crate is the client alone.
 
+pub mod client;
 pub mod record;
 pub mod wire;
 

@@ -1,6 +1,10 @@
 //! The command line. A command is a module with an `Args` and a `run`, and a line in `Command`.
 
+mod consume;
 mod http;
+mod lines;
+mod native;
+mod produce;
 mod topic;
 
 use std::io::{self, Write};
@@ -23,6 +27,10 @@ enum Command {
     Topic(topic::Args),
     /// Measure a broker under load, beside the most that the machine can do
     Bench(Box<crate::bench::BenchArgs>),
+    /// Write the lines of a file or standard input to a topic
+    Produce(produce::Args),
+    /// Print the records of a topic
+    Consume(consume::Args),
 }
 
 impl Command {
@@ -30,6 +38,8 @@ impl Command {
         match self {
             Self::Topic(args) => topic::run(args),
             Self::Bench(args) => crate::bench::run(*args),
+            Self::Produce(args) => produce::run(args),
+            Self::Consume(args) => consume::run(args),
         }
     }
 }

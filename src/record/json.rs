@@ -13,7 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Header, Headers, Record};
+use super::{Header, Record};
 
 const KEY: [&str; 2] = ["key", "keyBase64"];
 const VALUE: [&str; 2] = ["value", "valueBase64"];
@@ -29,22 +29,32 @@ pub struct Stored<'a> {
 
 impl Serialize for Stored<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(Some(6))?;
-        map.serialize_entry("partition", &self.partition)?;
-        map.serialize_entry("offset", &self.record.offset)?;
-        map.serialize_entry("timestamp", &self.record.timestamp_ms)?;
-        put_bytes(&mut map, KEY, self.record.key)?;
-        put_bytes(&mut map, VALUE, self.record.value)?;
-        map.serialize_entry("headers", &StoredHeaders(&self.record.headers))?;
-        map.end()
+        let Record { offset, timestamp_ms, key, value, headers, .. } = self.record.clone();
+        let partition = self.partition;
+        Fields { partition, offset, timestamp_ms, key, value, headers }.serialize(serializer)
     }
 }
 
-struct StoredHeaders<'a>(&'a Headers<'a>);
+/// A stored record's fields, however the record is held.
+pub(crate) struct Fields<'a, H> {
+    pub(crate) partition: u32,
+    pub(crate) offset: i64,
+    pub(crate) timestamp_ms: i64,
+    pub(crate) key: Option<&'a [u8]>,
+    pub(crate) value: Option<&'a [u8]>,
+    pub(crate) headers: H,
+}
 
-impl Serialize for StoredHeaders<'_> {
+impl<'a, H: Iterator<Item = Header<'a>> + Clone> Serialize for Fields<'a, H> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.clone().map(StoredHeader))
+        let mut map = serializer.serialize_map(Some(6))?;
+        map.serialize_entry("partition", &self.partition)?;
+        map.serialize_entry("offset", &self.offset)?;
+        map.serialize_entry("timestamp", &self.timestamp_ms)?;
+        put_bytes(&mut map, KEY, self.key)?;
+        put_bytes(&mut map, VALUE, self.value)?;
+        map.serialize_entry("headers", &Vec::from_iter(self.headers.clone().map(StoredHeader)))?;
+        map.end()
     }
 }
 

@@ -1,0 +1,166 @@
+//! `streamflow consume`: one line for each record.
+
+use std::io::{self, BufWriter, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+
+use super::OutputError;
+use super::native::{Broker, CONNECT_HINT, block_on, parse_separator};
+use crate::client::{Consumer, ConsumerConfig, Message, Seek};
+
+const POLL_RECORDS_MAX: usize = 4096;
+const OUTPUT_BUFFER_BYTES: usize = 256 << 10;
+/// How often `--follow` looks for partitions that were added.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Records keep their order within a partition, and so within a key, but not across partitions.
+
+Examples:
+  streamflow consume orders --key-separator :
+  streamflow consume orders --from end --follow --json
+  streamflow consume orders --from 2026-01-31T09:00:00+01:00 --limit 10")]
+pub(super) struct Args {
+    /// The topic
+    topic: String,
+    /// Where to begin in each partition: start, end, an offset, or an RFC 3339 time
+    #[arg(long, value_name = "PLACE", default_value = "start", value_parser = parse_place)]
+    from: Seek,
+    /// Read only this partition
+    #[arg(short, long, value_name = "N")]
+    partition: Option<u32>,
+    /// Wait for new records, rather than stop where the topic ends now
+    #[arg(short, long)]
+    follow: bool,
+    /// Stop after this many records
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
+    /// Print a record's key and this before its value (\t is a tab)
+    #[arg(short = 's', long, value_name = "TEXT", value_parser = parse_separator)]
+    key_separator: Option<String>,
+    /// Print each record as a JSON object, with all its fields
+    #[arg(long, conflicts_with = "key_separator")]
+    json: bool,
+    #[command(flatten)]
+    broker: Broker,
+}
+
+fn parse_place(text: &str) -> Result<Seek, &'static str> {
+    match (&*text.to_ascii_lowercase(), text.parse(), text.parse::<jiff::Timestamp>()) {
+        ("start", ..) => Ok(Seek::Start),
+        ("end", ..) => Ok(Seek::End),
+        (_, Ok(offset @ 0..), _) => Ok(Seek::Offset(offset)),
+        (.., Ok(time)) => Ok(Seek::TimeMs(time.as_millisecond())),
+        _ => Err(
+            "expected start, end, an offset, or a time with a zone such as 2026-01-31T09:00:00Z",
+        ),
+    }
+}
+
+pub(super) fn run(args: Args) -> anyhow::Result<()> {
+    block_on(async {
+        let config = ConsumerConfig { retry_timeout: args.broker.timeout, ..Default::default() };
+        let consumer =
+            Consumer::connect_with(&args.broker.address, config).await.context(CONNECT_HINT)?;
+        let mut download = Download { args: &args, consumer, ends: Vec::new() };
+        download.assign().await?;
+        download.print_all().await
+    })
+}
+
+struct Download<'a> {
+    args: &'a Args,
+    consumer: Consumer,
+    /// Where to stop, by partition number.
+    ends: Vec<i64>,
+}
+
+impl Download<'_> {
+    async fn assign(&mut self) -> anyhow::Result<()> {
+        let Self { args: Args { topic, from, partition, follow, .. }, consumer, .. } = self;
+        let count = consumer.partition_count(topic).await?;
+        let partitions = match *partition {
+            Some(partition) if partition >= count => {
+                bail!(crate::client::Error::NoSuchPartition { partition, partition_count: count })
+            }
+            Some(partition) => vec![partition],
+            None => Vec::from_iter(0..count),
+        };
+        let starts = consumer.offsets(topic, &partitions, *from).await?;
+        let ends = consumer.offsets(topic, &partitions, Seek::End).await?;
+        if let (Seek::Offset(offset), Some(end)) = (from, ends.iter().max())
+            && offset > end
+        {
+            bail!("offset {offset} is past the end: the next record gets offset {end} at most");
+        }
+        self.ends = vec![i64::MAX; count as usize];
+        for ((partition, start), end) in partitions.into_iter().zip(starts).zip(ends) {
+            // One offset for all partitions can lie past the end of the shorter ones.
+            consumer.seek(topic, partition, start.min(end));
+            if !follow {
+                self.ends[partition as usize] = end;
+            }
+        }
+        Ok(())
+    }
+
+    async fn print_all(&mut self) -> anyhow::Result<()> {
+        let mut output = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock());
+        let mut left = self.args.limit.unwrap_or(usize::MAX);
+        let mut refreshed_at = Instant::now();
+        while left > 0 && self.unassign_finished() {
+            let messages = self.consumer.poll(POLL_RECORDS_MAX, REFRESH_INTERVAL).await?;
+            for message in messages.iter().filter(|message| self.is_wanted(message)).take(left) {
+                self.print(message, &mut output).map_err(OutputError::from)?;
+                left -= 1;
+            }
+            output.flush().map_err(OutputError::from)?;
+            if self.args.follow && refreshed_at.elapsed() >= REFRESH_INTERVAL {
+                self.assign_added().await?;
+                refreshed_at = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether any partition is left.
+    fn unassign_finished(&mut self) -> bool {
+        let finished = self.consumer.positions().filter_map(|(_, partition, position)| {
+            (position >= self.ends[partition as usize]).then_some(partition)
+        });
+        for partition in Vec::from_iter(finished) {
+            self.consumer.unassign(&self.args.topic, partition);
+        }
+        self.consumer.positions().next().is_some()
+    }
+
+    async fn assign_added(&mut self) -> anyhow::Result<()> {
+        let (topic, known) = (&self.args.topic, self.ends.len() as u32);
+        let count = self.consumer.partition_count(topic).await?;
+        if self.args.partition.is_none() && count > known {
+            self.consumer.assign(topic, known..count, Seek::Start).await?;
+            self.ends.resize(count as usize, i64::MAX);
+        }
+        Ok(())
+    }
+
+    fn is_wanted(&self, message: &Message) -> bool {
+        let first = if let Seek::Offset(offset) = self.args.from { offset } else { 0 };
+        (first..self.ends[message.partition as usize]).contains(&message.offset)
+    }
+
+    fn print(&self, message: &Message, output: &mut impl Write) -> io::Result<()> {
+        if self.args.json {
+            serde_json::to_writer(&mut *output, message)?;
+        } else {
+            if let (Some(key), Some(separator)) = (&message.key, &self.args.key_separator) {
+                output.write_all(key)?;
+                output.write_all(separator.as_bytes())?;
+            }
+            output.write_all(message.value.as_deref().unwrap_or_default())?;
+        }
+        output.write_all(b"\n")
+    }
+}
