@@ -8,6 +8,7 @@ mod budget;
 mod buffer;
 mod disk;
 pub mod sim;
+pub mod host;
 mod task;
 mod timers;
 
