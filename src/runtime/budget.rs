@@ -13,10 +13,10 @@ pub struct Budget {
     waiting: AtomicUsize,
 }
 
-/// Borrowed bytes, which go back when this is dropped.
-#[derive(Debug)]
+/// Borrowed bytes, which go back when this and its clones are dropped.
+#[derive(Clone, Debug)]
 pub struct Reservation {
-    _permit: OwnedSemaphorePermit,
+    _permit: Arc<OwnedSemaphorePermit>,
 }
 
 impl Budget {
@@ -38,7 +38,7 @@ impl Budget {
     /// Borrows `bytes` if they are free now.
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
         let permit = self.semaphore.clone().try_acquire_many_owned(self.permits(bytes));
-        permit.ok().map(|_permit| Reservation { _permit })
+        permit.ok().map(|permit| Reservation { _permit: permit.into() })
     }
 
     /// Borrows `bytes`, waiting for them if need be. To avoid deadlock, the caller must hold no
@@ -52,7 +52,7 @@ impl Budget {
             self.waiting.fetch_sub(1, Relaxed);
         });
         let permit = self.semaphore.clone().acquire_many_owned(self.permits(bytes)).await;
-        Reservation { _permit: permit.expect("the semaphore is never closed") }
+        Reservation { _permit: permit.expect("the semaphore is never closed").into() }
     }
 
     /// Whether somebody is waiting for bytes that others hold.

@@ -6,8 +6,10 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
+
+use tokio::sync::oneshot;
 
 use super::timers::{Sleep, Timers};
 
@@ -56,6 +58,37 @@ pub fn spawn(future: impl Future<Output = ()> + 'static) {
 /// Like [`spawn`], at [`Priority::Background`].
 pub fn spawn_background(future: impl Future<Output = ()> + 'static) {
     scheduler().spawn(Priority::Background, Box::pin(future));
+}
+
+/// The output of a task that runs whether or not this is awaited or dropped.
+#[derive(Debug)]
+pub struct Pending<T>(oneshot::Receiver<T>);
+
+impl<T> Future for Pending<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        // The task is dropped unfinished only when its core stops, and then so is the caller.
+        match Pin::new(&mut self.0).poll(context) {
+            Poll::Ready(Ok(output)) => Poll::Ready(output),
+            _ => Poll::Pending,
+        }
+    }
+}
+
+/// Like [`spawn`], for a future whose output is wanted.
+pub fn start<T: 'static>(future: impl Future<Output = T> + 'static) -> Pending<T> {
+    start_at(Priority::Request, future)
+}
+
+/// Like [`start`], at any priority.
+pub fn start_at<T: 'static>(
+    priority: Priority,
+    future: impl Future<Output = T> + 'static,
+) -> Pending<T> {
+    let (sender, receiver) = oneshot::channel();
+    scheduler().spawn(priority, Box::pin(async move { drop(sender.send(future.await)) }));
+    Pending(receiver)
 }
 
 /// Lets the core's other tasks run.

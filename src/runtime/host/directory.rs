@@ -174,7 +174,7 @@ impl DirectFile {
     ) -> io::Result<()> {
         buffers.retain(|buffer| !buffer.is_empty());
         while !buffers.is_empty() {
-            let vectors = io_vectors(&buffers);
+            let vectors = io_vectors(&buffers, usize::MAX);
             let entry = opcode::Writev::new(self.fd(), vectors.as_ptr(), vectors.len() as u32)
                 .offset(position)
                 .rw_flags(flags)

@@ -190,11 +190,12 @@ impl<T: Unpin> Drop for Completion<T> {
     }
 }
 
-/// Describes as many of `buffers` as one operation can take.
-pub(super) fn io_vectors(buffers: &[Bytes]) -> Vec<libc::iovec> {
-    let vectors = buffers.iter().take(libc::UIO_MAXIOV as usize).map(|buffer| libc::iovec {
-        iov_base: buffer.as_ptr().cast_mut().cast(),
-        iov_len: buffer.len(),
+/// Describes as much of the first `bytes_max` of `buffers` as one operation can take.
+pub(super) fn io_vectors(buffers: &[Bytes], mut bytes_max: usize) -> Vec<libc::iovec> {
+    let vectors = buffers.iter().take(libc::UIO_MAXIOV as usize).map_while(|buffer| {
+        let iov_len = (bytes_max > 0).then_some(buffer.len().min(bytes_max))?;
+        bytes_max -= iov_len;
+        Some(libc::iovec { iov_base: buffer.as_ptr().cast_mut().cast(), iov_len })
     });
     vectors.collect()
 }

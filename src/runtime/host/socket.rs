@@ -38,9 +38,9 @@ impl Socket {
         types::Fd(self.stream.as_raw_fd())
     }
 
-    /// Adds between one byte and `bytes_max` to `buffer`, within its capacity. The end of the
-    /// stream is [`io::ErrorKind::UnexpectedEof`].
-    pub async fn receive(&self, buffer: &mut BytesMut, bytes_max: usize) -> io::Result<()> {
+    /// Adds between one byte and `bytes_max` to `buffer`, within its capacity, and says how many.
+    /// The end of the stream is [`io::ErrorKind::UnexpectedEof`].
+    pub async fn receive(&self, buffer: &mut BytesMut, bytes_max: usize) -> io::Result<usize> {
         let mut owned = std::mem::take(buffer);
         let spare = owned.spare_capacity_mut();
         let length = spare.len().min(bytes_max) as u32;
@@ -58,19 +58,19 @@ impl Socket {
         }
         // SAFETY: the kernel has written this many bytes of the spare capacity.
         unsafe { buffer.set_len(buffer.len() + received) };
-        Ok(())
+        Ok(received)
     }
 
-    /// Sends at least one byte from the front of `buffers`, and removes what it sent.
-    pub async fn send(&self, buffers: &mut Vec<Bytes>) -> io::Result<()> {
+    /// Sends up to `bytes_max` from the front of `buffers`, removes them, and says how many.
+    pub async fn send(&self, buffers: &mut Vec<Bytes>, bytes_max: usize) -> io::Result<usize> {
         let owned = std::mem::take(buffers);
         let mut message = None;
         let entry = if let [only] = &owned[..] {
-            opcode::Send::new(self.fd(), only.as_ptr(), only.len() as u32)
+            opcode::Send::new(self.fd(), only.as_ptr(), only.len().min(bytes_max) as u32)
                 .flags(libc::MSG_NOSIGNAL)
                 .build()
         } else {
-            let mut vectors = io_vectors(&owned);
+            let mut vectors = io_vectors(&owned, bytes_max);
             // SAFETY: all zeros is a valid `msghdr`, with no address and no control data.
             let mut header: Box<libc::msghdr> = Box::new(unsafe { std::mem::zeroed() });
             header.msg_iov = vectors.as_mut_ptr();
@@ -84,8 +84,12 @@ impl Socket {
         let started = unsafe { self.ring.start(entry, (owned, message, self.stream.clone())) };
         let (outcome, (owned, ..)) = started.await;
         *buffers = owned;
-        consume(buffers, outcome.bytes()?);
-        Ok(())
+        outcome.bytes().inspect(|&sent| consume(buffers, sent))
+    }
+
+    /// Whether bytes have arrived that no receive has taken.
+    pub fn has_unread(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.stream).is_ok_and(|bytes| bytes > 0)
     }
 
     /// Tells the peer that nothing more will be sent.

@@ -1,0 +1,10 @@
+//! What `flatc` makes of `proto/*.fbs`. Run `scripts/generate` to refresh the other files here.
+#![allow(warnings, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
+
+#[path = "catalog.rs"]
+mod catalog_file;
+#[path = "storage.rs"]
+mod storage_file;
+
+pub(crate) use catalog_file::catalog;
+pub(crate) use storage_file::storage;

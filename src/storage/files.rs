@@ -1,0 +1,128 @@
+//! The data directory, with errors that name the file and the steps that make a change durable.
+
+use std::fmt::Display;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::StorageError;
+use super::error::{Context, Result};
+use super::format::Magic;
+use super::index::{IndexSummary, IndexWriter};
+use super::segment::SegmentInfo;
+use crate::runtime::{BLOCK_BYTES, Disk, File};
+
+/// Ends the name of a file that is not complete yet. Such files are removed at start-up.
+pub(super) const TEMPORARY_SUFFIX: &str = ".tmp";
+const DIRECTORY: &str = "the data directory";
+
+#[derive(Clone)]
+pub(super) struct Files(pub(super) Arc<dyn Disk>);
+
+impl Files {
+    pub(super) async fn list(&self) -> Result<Vec<String>> {
+        let mut names = self.0.list().await.context("list", DIRECTORY)?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    pub(super) async fn sync(&self) -> Result<()> {
+        self.0.sync().await.context("flush", DIRECTORY)
+    }
+
+    pub(super) async fn free_bytes(&self) -> Result<u64> {
+        self.0.free_bytes().await.context("measure", DIRECTORY)
+    }
+
+    pub(super) async fn open(&self, name: impl Display) -> Result<NamedFile> {
+        let name = name.to_string();
+        let file = self.0.open(&name).await.context("open", &name)?;
+        Ok(NamedFile { name: name.into(), file })
+    }
+
+    /// Creates a file to be given `name` by [`Self::publish`].
+    pub(super) async fn create_temporary(&self, name: impl Display) -> Result<NamedFile> {
+        let name = format!("{name}{TEMPORARY_SUFFIX}");
+        let file = self.0.create(&name).await.context("create", &name)?;
+        Ok(NamedFile { name: name.into(), file })
+    }
+
+    /// Durably renames a file whose content is durable already.
+    pub(super) async fn publish(&self, file: NamedFile, name: impl Display) -> Result<NamedFile> {
+        let name = name.to_string();
+        self.0.rename(&file.name, &name).await.context("rename", &file.name)?;
+        self.sync().await?;
+        Ok(NamedFile { name: name.into(), ..file })
+    }
+
+    pub(super) async fn remove(&self, name: impl Display) -> Result<()> {
+        let name = name.to_string();
+        self.0.remove(&name).await.context("remove", name)
+    }
+
+    /// Atomically and durably gives a small file new content.
+    pub(super) async fn replace(
+        &self,
+        name: impl Display,
+        magic: Magic,
+        body: &[u8],
+    ) -> Result<()> {
+        let file = self.create_temporary(&name).await?;
+        file.write_durably_at(0, vec![magic.wrap(body)]).await?;
+        self.publish(file, name).await.map(drop)
+    }
+
+    /// The body that [`Self::replace`] was given.
+    pub(super) async fn load(&self, name: impl Display, magic: Magic) -> Result<Bytes> {
+        let file = self.open(name).await?;
+        let length = (file.length().await? as usize).next_multiple_of(BLOCK_BYTES);
+        magic.unwrap(&file.name, file.read_at(0, length).await?)
+    }
+}
+
+/// A [`File`] whose errors say which it is.
+#[derive(Clone)]
+pub(super) struct NamedFile {
+    pub(super) name: Rc<str>,
+    file: Rc<dyn File>,
+}
+
+impl NamedFile {
+    pub(super) async fn length(&self) -> Result<u64> {
+        self.file.length().await.context("measure", &self.name)
+    }
+
+    pub(super) async fn read_at(&self, position: u64, length: usize) -> Result<Bytes> {
+        self.file.read_at(position, length).await.context("read", &self.name)
+    }
+
+    pub(super) async fn write_durably_at(&self, position: u64, buffers: Vec<Bytes>) -> Result<()> {
+        self.file.write_durably_at(position, buffers).await.context("write", &self.name)
+    }
+
+    pub(super) async fn write_at(&self, position: u64, buffers: Vec<Bytes>) -> Result<()> {
+        self.file.write_at(position, buffers).await.context("write", &self.name)
+    }
+
+    pub(super) async fn allocate(&self, position: u64, length: u64) -> Result<()> {
+        self.file.allocate(position, length).await.context("grow", &self.name)
+    }
+
+    /// Ends a segment whose entries stop at `position` with its index, and makes all of it
+    /// durable. Does nothing to a segment without batches, which is not worth keeping.
+    pub(super) async fn seal(
+        &self,
+        info: &SegmentInfo,
+        position: u32,
+        index: IndexWriter,
+    ) -> Result<Option<IndexSummary>, StorageError> {
+        let Some((summary, blocks)) = index.finish(info.place(position)) else { return Ok(None) };
+        // Reserving first keeps a full disk from showing up as a failed write.
+        self.allocate(position.into(), blocks.len() as u64).await?;
+        self.write_at(position.into(), vec![blocks]).await?;
+        self.file.truncate(summary.file_bytes()).await.context("truncate", &self.name)?;
+        self.file.sync().await.context("flush", &self.name)?;
+        Ok(Some(summary))
+    }
+}

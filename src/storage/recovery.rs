@@ -1,0 +1,198 @@
+//! Bringing a shard's checkpoint up to the end of its journal.
+//!
+//! Commits are replayed in sequence until one is missing or imperfect. What happens then depends on
+//! whether it is *vouched for*: whether a later commit, or the checkpoint, says that it was durable.
+//!
+//! | The commit                 | Not vouched for          | Vouched for                        |
+//! |----------------------------|--------------------------|------------------------------------|
+//! | is missing                 | the end of the journal   | refuse to start                    |
+//! | has a bad entry header     | torn: save it and cut it | refuse to start: its offsets are   |
+//! |                            |                          | unknown, and could be reused       |
+//! | has only bad records       | torn: save it and cut it | keep it: reading them is an error  |
+//!
+//! Everything kept is flushed and sealed, and the journal goes on in a new segment.
+
+use super::StorageError;
+use super::checkpoint::Checkpoint;
+use super::error::Result;
+use super::files::Files;
+use super::format::{Entry, EntryKind, Magic, Trim};
+use super::index::IndexEntry;
+use super::partition::Partition;
+use super::scan::{Condition, Scanner};
+use super::segment::{DATA_POSITION, Segment, SegmentId, SegmentInfo};
+use crate::record::BatchHeader;
+use crate::runtime::{self, BLOCK_BYTES};
+
+/// Replays `journals` onto `checkpoint`, and stores the result as the shard's new checkpoint.
+pub(super) async fn recover(
+    files: &Files,
+    checkpoint: Checkpoint,
+    journals: &[SegmentId],
+) -> Result<Checkpoint> {
+    let mut recovery = Recovery {
+        files,
+        next_sequence: checkpoint.journal.replay_sequence,
+        vouched_sequence: checkpoint.journal.durable_sequence,
+        checkpoint,
+    };
+    let mut empty = Vec::new();
+    for (index, &id) in journals.iter().enumerate() {
+        if !recovery.replay_segment(id, &journals[index + 1..]).await? {
+            empty.push(id);
+        }
+    }
+    let Recovery { mut checkpoint, next_sequence, vouched_sequence, .. } = recovery;
+    if vouched_sequence >= next_sequence {
+        let what = format!("the journal segment with commit {next_sequence} is missing");
+        return Err(StorageError::damaged(checkpoint.shard.checkpoint_name(), what));
+    }
+
+    if !journals.is_empty() {
+        let journal = &mut checkpoint.journal;
+        journal.replay_number = journal.next_number;
+        journal.replay_sequence = next_sequence;
+        journal.durable_sequence = next_sequence - 1;
+        checkpoint.store(files).await?;
+    }
+    for id in empty {
+        files.remove(id).await?;
+    }
+    for partition in checkpoint.partitions.values_mut() {
+        partition.end_offset = partition.next_offset;
+    }
+    Ok(checkpoint)
+}
+
+struct Recovery<'a> {
+    files: &'a Files,
+    checkpoint: Checkpoint,
+    next_sequence: u64,
+    /// The latest commit that is known to have been durable.
+    vouched_sequence: u64,
+}
+
+impl Recovery<'_> {
+    /// Replays and seals one segment. Returns whether it has any batches.
+    async fn replay_segment(&mut self, id: SegmentId, later: &[SegmentId]) -> Result<bool> {
+        let mut scanner = Scanner::open(self.files, id).await?;
+        let info = SegmentInfo::journal(id, scanner.salt, self.checkpoint.shard.groups());
+        let segment = Segment::new(info, None);
+
+        let mut position = DATA_POSITION;
+        while let Some(commit) = scanner.commit_at(position).await?
+            && commit.header.sequence == self.next_sequence
+        {
+            let (entries, condition) = commit.entries();
+            if condition == Condition::BadRecords && !self.is_next_vouched_for() {
+                self.search(&mut scanner, position, later).await?;
+            }
+            match condition {
+                Condition::Intact => {}
+                Condition::BadRecords if self.is_next_vouched_for() => report(id, &entries),
+                _ => break,
+            }
+            entries.iter().for_each(|entry| self.apply(&segment, entry));
+            self.next_sequence += 1;
+            position = commit.end_position();
+        }
+
+        if !self.continues_in(later.first()).await? {
+            self.end_at(&mut scanner, position, later).await?;
+        }
+        let summary =
+            scanner.file.seal(&segment.info, position, segment.encode_index().await).await?;
+        self.checkpoint.segments.extend(summary.map(|summary| (segment.info, summary)));
+        Ok(summary.is_some())
+    }
+
+    fn is_next_vouched_for(&self) -> bool {
+        self.vouched_sequence >= self.next_sequence
+    }
+
+    async fn continues_in(&self, next: Option<&SegmentId>) -> Result<bool> {
+        let Some(&next) = next else { return Ok(false) };
+        let first = Scanner::open(self.files, next).await?.commit_at(DATA_POSITION).await?;
+        Ok(first.is_some_and(|commit| commit.header.sequence == self.next_sequence))
+    }
+
+    /// Makes sure that nothing acknowledged lies at or after `position`, and saves what does.
+    async fn end_at(
+        &mut self,
+        scanner: &mut Scanner,
+        position: u32,
+        later: &[SegmentId],
+    ) -> Result<()> {
+        let end = self.search(scanner, position, later).await?;
+        if self.is_next_vouched_for() {
+            let what = format!(
+                "commit {} was acknowledged, and is not intact at byte {position} or in the next segment",
+                self.next_sequence
+            );
+            return Err(StorageError::damaged(scanner.id, what));
+        }
+        if end > position {
+            let name = format!("{}.cut-{position}", scanner.id);
+            let torn = scanner.read(position, (end - position) as usize).await?;
+            self.files.replace(&name, Magic::CUT, &torn).await?;
+            tracing::warn!(
+                "cut {} bytes of a write that was never acknowledged off {}; they are saved in {name}",
+                torn.len(),
+                scanner.id
+            );
+        }
+        Ok(())
+    }
+
+    /// Looks at every block from `position` on for commits that vouch for earlier ones. Returns
+    /// where the last commit of this segment ends.
+    async fn search(
+        &mut self,
+        scanner: &mut Scanner,
+        position: u32,
+        later: &[SegmentId],
+    ) -> Result<u32> {
+        for &id in later {
+            self.search_segment(&mut Scanner::open(self.files, id).await?, DATA_POSITION).await?;
+        }
+        self.search_segment(scanner, position).await
+    }
+
+    async fn search_segment(&mut self, scanner: &mut Scanner, mut position: u32) -> Result<u32> {
+        let mut end = position;
+        while position < scanner.length {
+            if let Some(commit) = scanner.commit_at(position).await? {
+                self.vouched_sequence = self.vouched_sequence.max(commit.header.durable_sequence);
+                end = end.max(commit.end_position());
+            }
+            position = end.max(position + BLOCK_BYTES as u32);
+        }
+        Ok(end)
+    }
+
+    fn apply(&mut self, segment: &Segment, entry: &Entry<'_>) {
+        let (key, group) = (entry.header.key, entry.header.group);
+        let index = &mut self.checkpoint.journal.group_indexes[usize::from(group.0)];
+        *index = entry.header.index.max(*index);
+        let partition =
+            self.checkpoint.partitions.entry(key).or_insert_with(|| Partition::new(group));
+        match (entry.header.kind, BatchHeader::new(entry.payload)) {
+            (EntryKind::Batches, Some(batch)) => {
+                let described = IndexEntry::describe(key, entry.position, entry.payload);
+                partition.add(&described, batch, segment.info.order, runtime::unix_time_ms());
+                segment.open_index.borrow_mut().push(described);
+            }
+            (EntryKind::Batches, None) => {}
+            (EntryKind::Trim, _) => partition.trim(Trim::decode(entry.payload)),
+        }
+    }
+}
+
+fn report(id: SegmentId, entries: &[Entry<'_>]) {
+    for entry in entries.iter().filter(|entry| !entry.is_intact()) {
+        let IndexEntry { key, base_offset, end_offset, .. } =
+            IndexEntry::describe(entry.header.key, entry.position, entry.payload);
+        let offsets = base_offset..end_offset;
+        tracing::error!("{}", StorageError::DamagedRecords { file: id.to_string(), key, offsets });
+    }
+}

@@ -1,0 +1,139 @@
+//! What is known about a segment without reading it.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::StorageError;
+use super::error::Result;
+use super::format::{Magic, Place};
+use super::index::{IndexSummary, IndexWriter, OpenIndex};
+use super::key::GroupSet;
+use crate::runtime::{self, BLOCK_BYTES};
+
+/// A segment's first block is its header.
+pub(super) const DATA_POSITION: u32 = BLOCK_BYTES as u32;
+
+/// Leaves room between the orders of journal segments for those that compaction puts there.
+const ORDER_STEP_BITS: u32 = 20;
+const INDEX_ENTRIES_PER_YIELD: usize = 2048;
+
+/// Names a segment, and displays as the name of its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct SegmentId {
+    /// The shard that wrote it. After a change of core count, others may read it.
+    pub(super) shard: u16,
+    pub(super) number: u64,
+    /// Made by a rewrite, as opposed to written as journal.
+    pub(super) sorted: bool,
+}
+
+impl SegmentId {
+    pub(super) fn parse(name: &str) -> Option<Self> {
+        let (stem, extension) = name.split_once('.')?;
+        let (shard, number) = stem.split_once('-')?;
+        let sorted = extension == "sorted";
+        let id = Self { shard: shard.parse().ok()?, number: number.parse().ok()?, sorted };
+        (id.to_string() == name).then_some(id)
+    }
+
+    /// The segment's first block.
+    pub(super) fn header(self, salt: u32) -> Bytes {
+        let mut body = Vec::new();
+        body.put_u64_le(self.number);
+        body.put_u16_le(self.shard);
+        body.put_u32_le(salt);
+        Magic::SEGMENT.wrap(&body)
+    }
+
+    /// The salt in the segment's first block.
+    pub(super) fn salt(self, header: Bytes) -> Result<u32> {
+        let mut body = Magic::SEGMENT.unwrap(self, header)?;
+        if body.len() != 14 || (body.get_u64_le(), body.get_u16_le()) != (self.number, self.shard) {
+            return Err(StorageError::damaged(self, "its header is that of another segment"));
+        }
+        Ok(body.get_u32_le())
+    }
+}
+
+impl fmt::Display for SegmentId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let extension = if self.sorted { "sorted" } else { "journal" };
+        write!(formatter, "{:03}-{:012}.{extension}", self.shard, self.number)
+    }
+}
+
+/// What never changes about a segment, for the shard that lists it.
+#[derive(Clone, Debug)]
+pub(super) struct SegmentInfo {
+    pub(super) id: SegmentId,
+    pub(super) salt: u32,
+    /// A partition's offsets rise with the order of the segments that hold them. Segments of equal
+    /// order have no group in common.
+    pub(super) order: u64,
+    /// The groups whose entries count. Others' are another shard's, or have been copied elsewhere.
+    pub(super) groups: GroupSet,
+    /// Held by each shard that lists the segment. The last to let go removes the file.
+    pub(super) claim: Arc<()>,
+}
+
+impl SegmentInfo {
+    pub(super) fn journal(id: SegmentId, salt: u32, groups: GroupSet) -> Self {
+        Self { id, salt, order: id.number << ORDER_STEP_BITS, groups, claim: Arc::default() }
+    }
+
+    pub(super) fn place(&self, position: u32) -> Place {
+        Place { salt: self.salt, position }
+    }
+}
+
+/// A segment in a shard's list. Its file stays for as long as somebody holds this.
+#[derive(Debug)]
+pub(super) struct Segment {
+    pub(super) info: SegmentInfo,
+    /// Empty once sealed.
+    pub(super) open_index: RefCell<OpenIndex>,
+    /// Set once sealed.
+    summary: Cell<Option<IndexSummary>>,
+}
+
+impl Segment {
+    pub(super) fn new(info: SegmentInfo, summary: Option<IndexSummary>) -> Self {
+        Self { info, open_index: RefCell::default(), summary: Cell::new(summary) }
+    }
+
+    pub(super) fn summary(&self) -> Option<IndexSummary> {
+        self.summary.get()
+    }
+
+    pub(super) fn open_index(&self) -> Ref<'_, OpenIndex> {
+        self.open_index.borrow()
+    }
+
+    /// Encodes the open index, to which nothing is added any more.
+    pub(super) async fn encode_index(&self) -> IndexWriter {
+        let (mut writer, mut since_yield) = (IndexWriter::default(), 0);
+        let keys = self.open_index().sorted_keys();
+        for key in keys {
+            let count = self.open_index().entries(key).len();
+            for start in (0..count).step_by(INDEX_ENTRIES_PER_YIELD) {
+                let end = count.min(start + INDEX_ENTRIES_PER_YIELD);
+                self.open_index().entries(key)[start..end].iter().for_each(|e| writer.push(e));
+                since_yield += end - start;
+                if since_yield >= INDEX_ENTRIES_PER_YIELD {
+                    since_yield = 0;
+                    runtime::yield_now().await;
+                }
+            }
+        }
+        writer
+    }
+
+    /// Switches readers to the index in the file.
+    pub(super) fn mark_sealed(&self, summary: IndexSummary) {
+        self.summary.set(Some(summary));
+        self.open_index.take();
+    }
+}
