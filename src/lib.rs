@@ -7,7 +7,15 @@ pub mod record;
 pub mod wire;
 
 #[cfg(feature = "server")]
+pub mod api;
+#[cfg(feature = "server")]
+pub mod broker;
+#[cfg(feature = "server")]
+mod generated;
+#[cfg(feature = "server")]
 pub mod runtime;
+#[cfg(feature = "server")]
+pub mod storage;
 
 #[cfg(feature = "server")]
 pub mod bench;

@@ -5,6 +5,8 @@ mod http;
 mod lines;
 mod native;
 mod produce;
+mod serve;
+mod settings;
 mod topic;
 
 use std::io::{self, Write};
@@ -23,6 +25,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Run a broker
+    Serve(settings::ServeSettings),
     /// Create, list, describe and delete topics
     Topic(topic::Args),
     /// Measure a broker under load, beside the most that the machine can do
@@ -36,6 +40,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Serve(settings) => serve::run(settings),
             Self::Topic(args) => topic::run(args),
             Self::Bench(args) => crate::bench::run(*args),
             Self::Produce(args) => produce::run(args),

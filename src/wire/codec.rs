@@ -40,6 +40,9 @@ impl Chunks {
     /// Appends a copy of `bytes`.
     #[inline]
     pub fn copy(&mut self, bytes: &[u8]) {
+        if self.open.capacity() == 0 {
+            self.open.reserve(256);
+        }
         self.open.put_slice(bytes);
     }
 
@@ -75,6 +78,8 @@ impl Chunks {
     pub fn take(&mut self) -> Vec<Bytes> {
         self.close();
         self.closed_bytes = 0;
+        // An idle connection should not keep the buffer of its largest message.
+        self.open = BytesMut::new();
         std::mem::take(&mut self.closed)
     }
 }

@@ -1,0 +1,157 @@
+//! Versions 0 and 1, whose plain messages are turned into batches and back.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Native, Refusal, decode};
+use crate::api::connection::Outbox;
+use crate::broker::{Appends, BrokerError, Fetch, FetchTarget, Topic};
+use crate::record::{Batch, BatchBuilder, InvalidBatch};
+use crate::runtime;
+use crate::wire::v1::{self, Message, Messages};
+use crate::wire::{ErrorCode, Status};
+
+/// A stored record can be this much larger than its message, when it is alone in its batch.
+const RECORD_EXCESS_BYTES_MAX: usize = 64;
+/// A message can be four times the size of its record, and the reply is built in one go.
+const REPLY_BYTES_MAX: usize = 2 << 20;
+
+impl Native<'_> {
+    pub(super) async fn produce_v1(&self, payload: Bytes) -> Result<Appends, Status> {
+        let request: v1::Produce = decode(payload)?;
+        let mut builder = BatchBuilder::with_capacity(request.messages.encoded.len());
+        let now_ms = runtime::unix_time_ms();
+        request.messages.read(|Message { timestamp_ms, key, value, .. }| {
+            builder.push(if timestamp_ms == 0 { now_ms } else { timestamp_ms }, key, value, &[]);
+        })?;
+        let batch = builder.finish(None);
+        let batch = batch
+            .ok_or_else(|| Status::new(ErrorCode::INVALID_MESSAGE, "there are no messages"))?;
+        let topic = self.broker.topic_for_writing(&request.topic).await?;
+        let mut appends = Appends::with_capacity(1);
+        appends.push(&topic, request.partition, batch);
+        Ok(appends)
+    }
+
+    pub(super) async fn fetch_v1(
+        &self,
+        request: v1::Fetch,
+        outbox: &RefCell<Outbox>,
+    ) -> Result<v1::Fetched, Status> {
+        let partition =
+            self.broker.catalog().topic(&request.topic)?.partition(request.partition)?;
+        let (Ok(count_max), Ok(bytes_max)) =
+            (usize::try_from(request.max_records), usize::try_from(request.max_bytes))
+        else {
+            return Err(Status::new(ErrorCode::INVALID_MESSAGE, "a limit is negative"));
+        };
+        let reply_bytes_max = bytes_max.min(REPLY_BYTES_MAX);
+        let bytes_max =
+            reply_bytes_max + (count_max * RECORD_EXCESS_BYTES_MAX).min(2 * reply_bytes_max);
+        let targets = vec![FetchTarget { tag: 0, partition, offset: request.offset, bytes_max }];
+        let mut fetch = Fetch { targets, bytes_max, wait_max: Duration::ZERO };
+
+        let mut reply = ReplyBuilder {
+            offset: request.offset,
+            count_max,
+            bytes_max: reply_bytes_max,
+            ..Default::default()
+        };
+        // Compaction can leave a batch with no records at or after the offset.
+        while reply.count == 0 {
+            let mut fetched = self.broker.fetch(fetch.clone(), &self.memory.replies).await?;
+            let Some((_, found)) = fetched.partitions.pop() else { break };
+            let batches = found?.batches;
+            if batches.is_empty() || count_max == 0 {
+                break;
+            }
+            reply.add(batches).map_err(BrokerError::from)?;
+            fetch.targets[0].offset = reply.offset;
+            if reply.count > 0 {
+                outbox.borrow_mut().reservations.extend(fetched.reservations);
+            }
+        }
+        let messages = Messages { count: reply.count as i32, encoded: reply.encoded.into() };
+        Ok(v1::Fetched { error: ErrorCode::NONE, messages })
+    }
+
+    pub(super) fn metadata_v1(&self, request: v1::Metadata) -> v1::TopicSizes {
+        let catalog = self.broker.catalog();
+        let size = |topic: &Topic| v1::TopicSize {
+            name: Some((*topic.name).into()),
+            partition_count: topic.partition_count as i32,
+        };
+        let (error, topics) = match request.topic {
+            None => (ErrorCode::NONE, catalog.topics().map(|topic| size(topic)).collect()),
+            Some(name) => match catalog.topic(&name) {
+                Ok(topic) => (ErrorCode::NONE, vec![size(topic)]),
+                Err(error) => (
+                    Status::from(error).code,
+                    vec![v1::TopicSize { name: Some(name), partition_count: 0 }],
+                ),
+            },
+        };
+        v1::TopicSizes { error, topics }
+    }
+}
+
+#[derive(Default)]
+struct ReplyBuilder {
+    /// The next offset wanted.
+    offset: i64,
+    count_max: usize,
+    bytes_max: usize,
+    count: usize,
+    encoded: Vec<u8>,
+}
+
+impl ReplyBuilder {
+    fn add(&mut self, buffers: Vec<Bytes>) -> Result<(), InvalidBatch> {
+        for mut buffer in buffers {
+            while let Some(batch) = Batch::split(&mut buffer)? {
+                for record in batch.body()?.records() {
+                    let crate::record::Record { offset, timestamp_ms, key, value, .. } = record?;
+                    let message = Message { offset, timestamp_ms, key, value };
+                    let fits = self.encoded.len() + message.encoded_bytes() <= self.bytes_max;
+                    if offset < self.offset {
+                        continue;
+                    }
+                    if self.count == self.count_max || (self.count > 0 && !fits) {
+                        return Ok(());
+                    }
+                    message.encode(&mut self.encoded);
+                    self.count += 1;
+                }
+                self.offset = batch.header().end_offset();
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn produced(
+    mut outcomes: Vec<Result<i64, BrokerError>>,
+) -> Result<v1::Produced, Status> {
+    let offset = outcomes.pop().expect("the request had one batch")?;
+    Ok(v1::Produced { error: ErrorCode::NONE, offset })
+}
+
+impl Refusal for v1::Produced {
+    fn refusal(status: Status) -> Self {
+        Self { error: status.code, offset: -1 }
+    }
+}
+
+impl Refusal for v1::Fetched {
+    fn refusal(status: Status) -> Self {
+        Self { error: status.code, ..Self::default() }
+    }
+}
+
+impl Refusal for v1::TopicSizes {
+    fn refusal(status: Status) -> Self {
+        Self { error: status.code, topics: vec![v1::TopicSize::default()] }
+    }
+}

@@ -1,0 +1,178 @@
+//! Version 2, whose batches pass through as they are.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Native, Refusal};
+use crate::api::connection::Outbox;
+use crate::broker::{Appends, BrokerError, Fetch, FetchTarget, OffsetQuery, PartitionRef, Topic};
+use crate::record::{Batch, BatchHeader};
+use crate::runtime;
+use crate::wire::{self, FRAME_BYTES_MAX, Name, REQUEST_ELEMENTS_MAX, Status, v2};
+
+const VALIDATE_BYTES_PER_YIELD: usize = 1 << 20;
+
+pub(super) fn welcome(_: v2::Hello) -> v2::Welcome {
+    v2::Welcome {
+        status: Status::default(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        frame_bytes_max: FRAME_BYTES_MAX as i32,
+    }
+}
+
+pub(super) fn offsets(outcomes: impl IntoIterator<Item = Result<i64, BrokerError>>) -> v2::Offsets {
+    let offset = |outcome: Result<i64, BrokerError>| match outcome {
+        Ok(offset) => v2::Offset { status: Status::default(), offset },
+        Err(error) => v2::Offset { status: error.into(), offset: -1 },
+    };
+    v2::Offsets {
+        status: Status::default(),
+        partitions: outcomes.into_iter().map(offset).collect(),
+    }
+}
+
+impl Native<'_> {
+    pub(super) async fn produce_v2(&self, payload: Bytes) -> Result<Appends, Status> {
+        // More than this cannot all be batches, and their errors would dwarf the request.
+        let elements_max = REQUEST_ELEMENTS_MAX.min(16 + 2 * payload.len() / BatchHeader::BYTES);
+        let request: v2::Produce = wire::decode(payload, elements_max)?;
+        let mut appends =
+            Appends::with_capacity(request.topics.iter().map(|t| t.partitions.len()).sum());
+        let mut since_yield = 0;
+        for v2::ProduceTopic { name, partitions } in request.topics {
+            let topic = self.broker.topic_for_writing(&name).await;
+            for v2::ProducePartition { partition, batch } in partitions {
+                if since_yield >= VALIDATE_BYTES_PER_YIELD {
+                    since_yield = 0;
+                    runtime::yield_now().await;
+                }
+                since_yield += batch.len();
+                match (&topic, Batch::validate(batch)) {
+                    (Ok(topic), Ok(batch)) => appends.push(topic, partition, batch),
+                    (Err(error), _) => appends.refuse(error.clone()),
+                    (_, Err(error)) => appends.refuse(error.into()),
+                }
+            }
+        }
+        Ok(appends)
+    }
+
+    /// Each partition of `topics` with its position, in order.
+    pub(super) fn resolve(
+        &self,
+        topics: &[v2::TopicPositions],
+    ) -> Vec<(Result<PartitionRef, BrokerError>, i64)> {
+        let catalog = self.broker.catalog();
+        let resolve_topic = |positions: &v2::TopicPositions| {
+            let topic = catalog.topic(&positions.name);
+            let resolve = |position: &v2::Position| {
+                (topic.clone().and_then(|topic| topic.partition(position.partition)), position.at)
+            };
+            positions.partitions.iter().map(resolve).collect::<Vec<_>>()
+        };
+        topics.iter().flat_map(resolve_topic).collect()
+    }
+
+    pub(super) async fn fetch_v2(
+        &self,
+        request: v2::Fetch,
+        outbox: &RefCell<Outbox>,
+    ) -> Result<v2::Fetched, Status> {
+        let bytes_max = request.partition_bytes_max.max(0) as usize;
+        let (mut targets, mut found) = (Vec::new(), Vec::new());
+        for (tag, (partition, offset)) in self.resolve(&request.topics).into_iter().enumerate() {
+            match partition {
+                Ok(partition) => targets.push(FetchTarget { tag, partition, offset, bytes_max }),
+                Err(error) => found.push((tag, Err(error))),
+            }
+        }
+        let wait_ms = if found.is_empty() { request.wait_ms_max.max(0) } else { 0 };
+        let wait_max = Duration::from_millis(wait_ms as u64);
+        let fetch = Fetch { targets, bytes_max: request.bytes_max.max(0) as usize, wait_max };
+        let fetched = self.broker.fetch(fetch, &self.memory.replies).await?;
+        outbox.borrow_mut().reservations.extend(fetched.reservations);
+
+        found.extend(fetched.partitions);
+        found.retain(|(_, found)| !found.as_ref().is_ok_and(|found| found.batches.is_empty()));
+        found.sort_by_key(|(tag, _)| *tag);
+        let partitions = found.into_iter().map(|(tag, found)| {
+            let (status, end_offset, batches) = match found {
+                Ok(found) => (Status::default(), found.status.end_offset, found.batches),
+                Err(error) => (error.into(), -1, Vec::new()),
+            };
+            v2::FetchedPartition {
+                index: tag as i32,
+                status,
+                end_offset,
+                batches: v2::Batches(batches),
+            }
+        });
+        Ok(v2::Fetched { status: Status::default(), partitions: partitions.collect() })
+    }
+
+    pub(super) async fn list_offsets(
+        &self,
+        request: v2::ListOffsets,
+    ) -> Result<v2::Offsets, Status> {
+        let resolved = self.resolve(&request.topics);
+        let query = |at| match at {
+            v2::TIME_LATEST => OffsetQuery::End,
+            v2::TIME_EARLIEST => OffsetQuery::Start,
+            time_ms => OffsetQuery::Time(time_ms),
+        };
+        let known = resolved
+            .iter()
+            .filter_map(|(partition, at)| Some((*partition.as_ref().ok()?, query(*at))));
+        let mut found = self.broker.find_offsets(known.collect()).await?.into_iter();
+        Ok(offsets(resolved.into_iter().filter_map(|(partition, _)| match partition {
+            Ok(_) => found.next(),
+            Err(error) => Some(Err(error)),
+        })))
+    }
+
+    pub(super) async fn metadata_v2(&self, request: v2::Metadata) -> v2::Topics {
+        let catalog = self.broker.catalog();
+        let mut topics = Vec::new();
+        match request.topics {
+            None => {
+                topics.extend(catalog.topics().map(|t| describe((*t.name).into(), Ok(t.clone()))))
+            }
+            Some(names) => {
+                for name in names {
+                    let topic = match request.create {
+                        true => self.broker.topic_for_writing(&name).await,
+                        false => catalog.topic(&name).cloned(),
+                    };
+                    topics.push(describe(name, topic));
+                }
+            }
+        }
+        v2::Topics { status: Status::default(), topics }
+    }
+}
+
+fn describe(name: Name, topic: Result<Arc<Topic>, BrokerError>) -> v2::Topic {
+    match topic {
+        Ok(topic) => v2::Topic {
+            status: Status::default(),
+            name,
+            partition_count: topic.partition_count as i32,
+            batch_bytes_max: topic.config.batch_bytes_max as i32,
+        },
+        Err(error) => v2::Topic { status: error.into(), name, ..v2::Topic::default() },
+    }
+}
+
+macro_rules! refusals {
+    ($($reply:ty),*) => {$(
+        impl Refusal for $reply {
+            fn refusal(status: Status) -> Self {
+                Self { status, ..Self::default() }
+            }
+        }
+    )*};
+}
+refusals!(v2::Welcome, v2::Offsets, v2::Fetched, v2::Topics);

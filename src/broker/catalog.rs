@@ -1,0 +1,167 @@
+//! Which topics exist: an immutable snapshot, and the records that it is built from.
+
+use std::sync::Arc;
+
+use flatbuffers::FlatBufferBuilder;
+use imbl::OrdMap;
+
+use super::error::{Result, excerpt};
+use super::{BrokerError, PartitionRef, Topic, TopicConfig};
+use crate::generated::catalog as stored;
+use crate::record::BatchBuilder;
+use crate::storage::{LogGroup, PartitionKey, StorageError};
+
+/// The log that the catalog is kept in.
+pub(super) const CATALOG_LOG: PartitionRef = PartitionRef::new(0, LogGroup(0), 0);
+
+const TOPIC_KEY_PREFIX: &str = "topic/";
+const COUNTERS_KEY: &str = "counters";
+
+/// The topics at one moment. A copy is cheap, and shares its parts with the original.
+#[derive(Clone, Debug)]
+pub struct Catalog {
+    by_name: OrdMap<Arc<str>, Arc<Topic>>,
+    by_id: OrdMap<u32, Arc<Topic>>,
+    partition_count: u64,
+    pub(super) next_topic_id: u32,
+    pub(super) next_group: LogGroup,
+}
+
+impl Default for Catalog {
+    fn default() -> Self {
+        Self {
+            by_name: OrdMap::new(),
+            by_id: OrdMap::new(),
+            partition_count: 0,
+            next_topic_id: PartitionKey::FIRST_USER_TOPIC,
+            next_group: LogGroup(0),
+        }
+    }
+}
+
+impl Catalog {
+    /// The topic with that name.
+    pub fn topic(&self, name: &str) -> Result<&Arc<Topic>> {
+        self.by_name.get(name).ok_or_else(|| BrokerError::UnknownTopic(excerpt(name)))
+    }
+
+    /// The topic with that id, unless it has been deleted.
+    pub fn topic_by_id(&self, id: u32) -> Option<&Arc<Topic>> {
+        self.by_id.get(&id)
+    }
+
+    /// All topics, by name.
+    pub fn topics(&self) -> impl ExactSizeIterator<Item = &Arc<Topic>> {
+        self.by_name.values()
+    }
+
+    /// How many partitions the topics have together.
+    pub fn partition_count(&self) -> u64 {
+        self.partition_count
+    }
+
+    /// How many topics have ever been deleted.
+    pub(super) fn deleted_count(&self) -> usize {
+        (self.next_topic_id - PartitionKey::FIRST_USER_TOPIC) as usize - self.by_id.len()
+    }
+
+    /// Whether the id was a topic's, and is no more.
+    pub(super) fn is_deleted(&self, id: u32) -> bool {
+        (PartitionKey::FIRST_USER_TOPIC..self.next_topic_id).contains(&id)
+            && !self.by_id.contains_key(&id)
+    }
+
+    /// Takes in one record of the catalog's log.
+    pub(super) fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let key = str::from_utf8(key).map_err(unreadable)?;
+        match (key.strip_prefix(TOPIC_KEY_PREFIX), value) {
+            (Some(name), value) => {
+                let topic = value.map(|value| decode_topic(name, value)).transpose()?;
+                if let Some(old) = self.by_name.remove(name) {
+                    self.by_id.remove(&old.id);
+                    self.partition_count -= u64::from(old.partition_count);
+                }
+                if let Some(topic) = topic.map(Arc::new) {
+                    self.partition_count += u64::from(topic.partition_count);
+                    self.next_topic_id = self.next_topic_id.max(topic.id + 1);
+                    self.by_id.insert(topic.id, topic.clone());
+                    self.by_name.insert(topic.name.clone(), topic);
+                }
+            }
+            (None, Some(value)) if key == COUNTERS_KEY => {
+                let counters =
+                    flatbuffers::root::<stored::Counters<'_>>(value).map_err(unreadable)?;
+                self.next_topic_id = self.next_topic_id.max(counters.next_topic_id());
+                self.next_group = LogGroup(counters.next_group());
+            }
+            _ => return Err(unreadable(format!("it has the unknown key {key:?}"))),
+        }
+        Ok(())
+    }
+}
+
+/// The records of one change to the catalog, which is stored whole or not at all.
+pub(super) struct CatalogChange {
+    pub(super) records: BatchBuilder,
+    time_ms: i64,
+}
+
+impl CatalogChange {
+    pub(super) fn new(time_ms: i64) -> Self {
+        Self { records: BatchBuilder::default(), time_ms }
+    }
+
+    fn push(&mut self, key: &str, value: Option<&[u8]>) {
+        self.records.push(self.time_ms, Some(key.as_bytes()), value, &[]);
+    }
+
+    pub(super) fn put_topic(&mut self, topic: &Topic) {
+        let mut builder = FlatBufferBuilder::new();
+        let settings = topic.config.overrides().iter().map(|(name, value)| {
+            let (name, value) =
+                (Some(builder.create_string(name)), Some(builder.create_string(value)));
+            stored::Setting::create(&mut builder, &stored::SettingArgs { name, value })
+        });
+        let settings: Vec<_> = settings.collect();
+        let fields = stored::TopicArgs {
+            id: topic.id,
+            partition_count: topic.partition_count,
+            replication_factor: topic.replication_factor,
+            first_group: topic.first_group.0,
+            settings: Some(builder.create_vector(&settings)),
+        };
+        let root = stored::Topic::create(&mut builder, &fields);
+        builder.finish_minimal(root);
+        self.push(&format!("{TOPIC_KEY_PREFIX}{}", topic.name), Some(builder.finished_data()));
+    }
+
+    pub(super) fn delete_topic(&mut self, name: &str) {
+        self.push(&format!("{TOPIC_KEY_PREFIX}{name}"), None);
+    }
+
+    /// The counters have a record of their own so that they outlive the topics that raised them.
+    pub(super) fn put_counters(&mut self, next_topic_id: u32, next_group: LogGroup) {
+        let mut builder = FlatBufferBuilder::new();
+        let fields = stored::CountersArgs { next_topic_id, next_group: next_group.0 };
+        let root = stored::Counters::create(&mut builder, &fields);
+        builder.finish_minimal(root);
+        self.push(COUNTERS_KEY, Some(builder.finished_data()));
+    }
+}
+
+fn decode_topic(name: &str, value: &[u8]) -> Result<Topic> {
+    let topic = flatbuffers::root::<stored::Topic<'_>>(value).map_err(unreadable)?;
+    let settings = topic.settings().iter().map(|s| (s.name().to_owned(), s.value().to_owned()));
+    Ok(Topic {
+        name: name.into(),
+        id: topic.id(),
+        partition_count: topic.partition_count(),
+        replication_factor: topic.replication_factor(),
+        config: TopicConfig::new(settings).map_err(unreadable)?,
+        first_group: LogGroup(topic.first_group()),
+    })
+}
+
+fn unreadable(cause: impl ToString) -> BrokerError {
+    StorageError::Damaged { file: "a catalog record".to_owned(), what: cause.to_string() }.into()
+}

@@ -1,0 +1,32 @@
+//! Topics, and the shards that hold their partitions.
+//!
+//! Every protocol calls the same [`Broker`] handle, which works on any thread and sends one message
+//! to each shard that a request involves. A partition belongs to one shard, and only that thread
+//! touches it.
+
+mod append;
+mod catalog;
+mod config;
+mod controller;
+mod error;
+mod fetch;
+mod handle;
+mod settings;
+mod shard;
+mod startup;
+mod status;
+mod topic;
+
+pub use append::{Appending, Appends};
+pub use catalog::Catalog;
+pub use config::TopicConfig;
+pub use controller::{NewTopic, TopicChange};
+pub use error::BrokerError;
+pub use fetch::{Fetch, FetchTarget, Fetched, FetchedPartition};
+pub use handle::Broker;
+pub use settings::{RequestMemory, Settings, SettingsError};
+pub use startup::ShardMain;
+pub use status::{OffsetQuery, Totals};
+pub use topic::{PartitionRef, Topic};
+
+pub use crate::storage::PartitionStatus;
