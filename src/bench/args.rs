@@ -90,7 +90,7 @@ pub struct BenchArgs {
     /// Cores for the broker. The load takes the last core
     #[arg(long, help_heading = "Broker", default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(super) cores: u32,
-    /// A setting of the topic, such as retention.ms=60000. May be repeated
+    /// A setting of the topic, such as max.message.bytes=2000000. May be repeated
     #[arg(long, help_heading = "Broker", value_name = "NAME=VALUE", value_parser = setting)]
     pub(super) topic_config: Vec<(String, String)>,
     /// Use the broker that listens here, and start none
