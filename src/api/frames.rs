@@ -18,11 +18,11 @@ const RECEIVE_BYTES_MIN: usize = 1 << 10;
 /// A send copies without a pause, so a larger one would hold up the core's other requests.
 const SEND_BYTES_MAX: usize = 256 << 10;
 
-/// How long a large frame may take to arrive, and a client may go without reading.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(60);
-/// While others wait for memory, a transfer must move [`CONTENDED_BYTES_MIN`] in each such period.
+/// How long a large frame may take to arrive, and a reply to be read.
+const TRANSFER_PATIENCE: Duration = Duration::from_secs(120);
+/// While others wait for memory, a transfer must move a part of its size in each such period.
 const CONTENDED_PATIENCE: Duration = Duration::from_secs(1);
-const CONTENDED_BYTES_MIN: usize = 16 << 10;
+const CONTENDED_PERIODS_MAX: usize = 8;
 /// How long to discard a refused client's input, so that closing does not destroy the refusal.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -31,14 +31,16 @@ struct Pace<'a> {
     memory: &'a RequestMemory,
     check_at: Duration,
     give_up_at: Duration,
+    period_bytes_min: usize,
     moved_bytes: usize,
 }
 
 impl<'a> Pace<'a> {
-    fn new(memory: &'a RequestMemory) -> Self {
+    fn new(memory: &'a RequestMemory, size_bytes: usize) -> Self {
+        let period_bytes_min = size_bytes.div_ceil(CONTENDED_PERIODS_MAX);
         let now = runtime::now();
         let (check_at, give_up_at) = (now + CONTENDED_PATIENCE, now + TRANSFER_PATIENCE);
-        Self { memory, check_at, give_up_at, moved_bytes: 0 }
+        Self { memory, check_at, give_up_at, period_bytes_min, moved_bytes: 0 }
     }
 
     /// Runs one step of the transfer, which returns how many bytes it moved.
@@ -50,10 +52,8 @@ impl<'a> Pace<'a> {
                 return Ok(());
             }
             let now = runtime::now();
-            let is_slow = std::mem::take(&mut self.moved_bytes) < CONTENDED_BYTES_MIN;
-            if !is_slow {
-                self.give_up_at = now + TRANSFER_PATIENCE;
-            } else if self.memory.is_contended() || now >= self.give_up_at {
+            let is_slow = std::mem::take(&mut self.moved_bytes) < self.period_bytes_min;
+            if (is_slow && self.memory.is_contended()) || now >= self.give_up_at {
                 return Err(io::Error::new(io::ErrorKind::TimedOut, "the client is too slow"));
             }
             self.check_at = now + CONTENDED_PATIENCE;
@@ -67,7 +67,7 @@ pub(super) async fn send(
     memory: &RequestMemory,
     mut buffers: Vec<Bytes>,
 ) -> io::Result<()> {
-    let mut pace = Pace::new(memory);
+    let mut pace = Pace::new(memory, buffers.iter().map(Bytes::len).sum());
     while !buffers.is_empty() {
         pace.step(socket.send(&mut buffers, SEND_BYTES_MAX)).await?;
     }
@@ -120,7 +120,7 @@ impl<'a> FrameReader<'a> {
         let mut frame = BytesMut::with_capacity(size_bytes);
         frame.extend_from_slice(&self.buffer);
         self.buffer.clear();
-        let mut pace = Pace::new(self.memory);
+        let mut pace = Pace::new(self.memory, size_bytes);
         while frame.len() < size_bytes {
             let missing = size_bytes - frame.len();
             pace.step(self.socket.receive(&mut frame, missing)).await?;

@@ -1,6 +1,7 @@
 //! Why the broker did not do something. Each protocol maps these to its own codes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::record::InvalidBatch;
 use crate::storage::{SequenceError, StorageError};
@@ -15,10 +16,10 @@ pub enum BrokerError {
         "{0:?} is not a topic name: use 1 to 249 letters, digits, dots, underscores and hyphens, \
          other than \".\" and \"..\""
     )]
-    InvalidTopicName(String),
+    InvalidTopicName(Arc<str>),
     /// There is no such topic.
     #[error("topic {0:?} does not exist")]
-    UnknownTopic(String),
+    UnknownTopic(Arc<str>),
     /// The topic was deleted while the request was under way.
     #[error("the topic has been deleted")]
     TopicDeleted,
@@ -28,7 +29,7 @@ pub enum BrokerError {
     )]
     UnknownPartition {
         /// The topic.
-        topic: String,
+        topic: Arc<str>,
         /// The partition that was asked for.
         partition: i32,
         /// How many it has.
@@ -88,7 +89,7 @@ pub enum BrokerError {
     )]
     DamagedRecords {
         /// The topic.
-        topic: String,
+        topic: Arc<str>,
         /// The partition.
         partition: u32,
         /// They are within this range.
@@ -104,7 +105,7 @@ pub enum BrokerError {
     ShuttingDown,
 }
 
-/// At most the first 300 characters of a client's text, to quote in an error.
-pub(super) fn excerpt(text: &str) -> String {
-    text.chars().take(300).collect()
+/// At most the first 300 bytes of a client's text, to quote in an error.
+pub(super) fn excerpt(text: &str) -> Arc<str> {
+    text[..text.floor_char_boundary(300)].into()
 }

@@ -14,6 +14,9 @@ use crate::runtime::{self, Budget, Reservation};
 
 const FETCH_BYTES_MAX: usize = 8 << 20;
 const FETCH_WAIT_MAX: Duration = Duration::from_secs(30);
+/// A fetch of many partitions holds memory while it waits, so it gives others a turn sooner.
+const WIDE_FETCH_WAIT_MAX: Duration = Duration::from_secs(1);
+const WIDE_FETCH_PARTITIONS_MIN: usize = 256;
 const PARTITIONS_PER_YIELD: usize = 512;
 
 /// A read. Limits above the broker's own are lowered to them.
@@ -70,11 +73,13 @@ struct Allowance {
 impl Broker {
     /// Reads batches, within `budget`.
     pub async fn fetch(&self, fetch: Fetch, budget: &Arc<Budget>) -> Result<Fetched> {
+        let is_wide = fetch.targets.len() >= WIDE_FETCH_PARTITIONS_MIN;
         let parts = self.by_shard(fetch.targets, |target| target.partition);
         let parts: Vec<(usize, Arc<[FetchTarget]>)> =
             parts.into_iter().map(|(shard, targets)| (shard, targets.into())).collect();
 
-        let wait_max = fetch.wait_max.min(FETCH_WAIT_MAX);
+        let wait_max =
+            fetch.wait_max.min(if is_wide { WIDE_FETCH_WAIT_MAX } else { FETCH_WAIT_MAX });
         if !wait_max.is_zero() && !parts.is_empty() {
             let waits = parts.iter().cloned().map(|(shard, targets)| {
                 self.query(shard, async move |shard| {

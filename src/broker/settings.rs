@@ -11,7 +11,7 @@ const PROCESS_BYTES: usize = 32 << 20;
 const SHARD_BYTES_MIN: usize = 96 << 20;
 const SEGMENT_BYTES_MAX: usize = 64 << 20;
 const TAIL_BYTES_MAX: usize = 64 << 20;
-/// What a partition remembers of one producer, with the slack of its list.
+/// What a partition remembers of one producer, with its place in the map.
 const PRODUCER_BYTES: usize = 160;
 
 /// Why settings cannot work.
@@ -112,8 +112,8 @@ impl RequestMemory {
         &self.writes[usize::from(size_bytes > 4 << 10) + usize::from(size_bytes > 2 << 20)]
     }
 
-    /// Whether any request is waiting for memory.
+    /// Whether any write or reply is waiting for memory.
     pub fn is_contended(&self) -> bool {
-        self.writes.iter().chain([&self.queries, &self.replies]).any(Budget::is_contended)
+        self.writes.iter().chain([&*self.replies]).any(Budget::is_contended)
     }
 }

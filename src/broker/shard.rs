@@ -143,7 +143,7 @@ impl Shard {
             StorageError::DamagedRecords { file, key, offsets }
                 if let Some(topic) = catalog.topic_by_id(key.topic) =>
             {
-                let (topic, partition) = (topic.name.to_string(), key.partition);
+                let (topic, partition) = (topic.name.clone(), key.partition);
                 BrokerError::DamagedRecords { topic, partition, offsets, file }
             }
             other => other.into(),

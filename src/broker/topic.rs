@@ -48,7 +48,7 @@ impl Topic {
                 Ok(PartitionRef::new(self.id, self.first_group, number))
             }
             _ => Err(BrokerError::UnknownPartition {
-                topic: self.name.to_string(),
+                topic: self.name.clone(),
                 partition,
                 partition_count: self.partition_count,
             }),

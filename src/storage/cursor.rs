@@ -8,6 +8,8 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::rc::Rc;
 
+use futures_util::FutureExt;
+use futures_util::future::Shared;
 use lru::LruCache;
 
 use super::error::Result;
@@ -16,7 +18,7 @@ use super::index::{self, Bound, IndexEntry, IndexSummary};
 use super::log::SegmentList;
 use super::segment::{Segment, SegmentId};
 use super::{Log, LogGroup, PartitionKey, StorageError};
-use crate::runtime::BLOCK_BYTES;
+use crate::runtime::{self, BLOCK_BYTES, Pending};
 
 const OPEN_FILES_MAX: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// The most entries that one step of a cursor returns from an open index.
@@ -54,7 +56,8 @@ impl<T> Weighed<T> {
 /// The open files and index pages of sealed segments.
 pub(super) struct IndexCache {
     files: Files,
-    open_files: RefCell<LruCache<SegmentId, NamedFile>>,
+    /// Shared from the start of opening, so that many readers at once use one descriptor.
+    open_files: RefCell<LruCache<SegmentId, Shared<Pending<Result<NamedFile>>>>>,
     directories: RefCell<Weighed<Bound>>,
     pages: RefCell<Weighed<IndexEntry>>,
 }
@@ -71,12 +74,12 @@ impl IndexCache {
 
     pub(super) async fn file(&self, segment: &Segment) -> Result<NamedFile> {
         let id = segment.info.id;
-        if let Some(file) = self.open_files.borrow_mut().get(&id) {
-            return Ok(file.clone());
-        }
-        let file = self.files.open(id).await?;
-        self.open_files.borrow_mut().put(id, file.clone());
-        Ok(file)
+        let open = || {
+            let files = self.files.clone();
+            runtime::start(async move { files.open(id).await }).shared()
+        };
+        let opening = self.open_files.borrow_mut().get_or_insert(id, open).clone();
+        opening.await.inspect_err(|_| self.close_file(id))
     }
 
     pub(super) fn close_file(&self, id: SegmentId) {

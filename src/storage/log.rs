@@ -92,6 +92,7 @@ impl Log {
         log.measure_free_space().await?;
         runtime::spawn(log.clone().until_failure(log.clone().write_journal()));
         runtime::spawn(log.clone().until_failure(log.clone().keep_up()));
+        runtime::spawn(log.clone().until_failure(log.clone().checkpoint_when_due()));
         Ok(log)
     }
 
@@ -230,7 +231,7 @@ impl Log {
     }
 
     /// Completes when one of the partitions next grows or is dropped.
-    pub async fn changed(&self, keys: impl Iterator<Item = PartitionKey>) {
+    pub async fn changed(&self, keys: impl Iterator<Item = PartitionKey> + Clone) {
         self.watchers.changed(keys).await;
     }
 

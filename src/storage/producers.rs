@@ -1,13 +1,13 @@
 //! What a partition remembers of its producers, so that a batch sent twice is stored once.
 
+use std::collections::BTreeMap;
+
 use arrayvec::ArrayVec;
 
 use crate::record::ProducerStamp;
 
 /// A producer may have this many batches unacknowledged in one partition, as in Kafka.
 const RECENT_BATCHES_MAX: usize = 5;
-/// Keeps the search and insertion in one partition's list quick.
-const PRODUCERS_MAX: usize = 16_384;
 
 /// Why a stamped batch cannot be appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +48,6 @@ struct Recent {
 
 #[derive(Clone, Debug)]
 struct Producer {
-    id: i64,
     epoch: i16,
     seen_at_ms: i64,
     /// Oldest first, and never empty.
@@ -57,8 +56,8 @@ struct Producer {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Producers {
-    /// Sorted by id.
-    known: Vec<Producer>,
+    /// By id. Boxed, since most partitions have one producer and a node has room for eleven.
+    known: BTreeMap<i64, Box<Producer>>,
     /// Some producer has been forgotten, so a stranger may be one that is well under way.
     pub(super) forgot_some: bool,
 }
@@ -68,25 +67,21 @@ impl Producers {
         self.known.len()
     }
 
-    fn find(&self, id: i64) -> Result<usize, usize> {
-        self.known.binary_search_by_key(&id, |producer| producer.id)
-    }
-
     /// The offset that the batch has already, or `None` if it is new and next in line.
     pub(super) fn check(
         &self,
         stamp: ProducerStamp,
         record_count: u32,
     ) -> Result<Option<i64>, SequenceError> {
-        let expected = match self.find(stamp.id).map(|index| &self.known[index]) {
-            Err(_) if self.forgot_some => return Ok(None),
-            Err(_) => 0,
-            Ok(producer) if stamp.epoch > producer.epoch => 0,
-            Ok(producer) if stamp.epoch < producer.epoch => {
+        let expected = match self.known.get(&stamp.id) {
+            None if self.forgot_some => return Ok(None),
+            None => 0,
+            Some(producer) if stamp.epoch > producer.epoch => 0,
+            Some(producer) if stamp.epoch < producer.epoch => {
                 let (current, found) = (producer.epoch, stamp.epoch);
                 return Err(SequenceError::StaleEpoch { current, found });
             }
-            Ok(producer) => {
+            Some(producer) => {
                 let mut next = 0;
                 for batch in &producer.recent {
                     if (batch.sequence, batch.record_count) == (stamp.sequence, record_count) {
@@ -107,17 +102,8 @@ impl Producers {
     /// Notes a batch that has been given its offsets.
     pub(super) fn record(&mut self, batch: StampedBatch) {
         let StampedBatch { stamp, record_count, base_offset, seen_at_ms } = batch;
-        if self.known.len() >= PRODUCERS_MAX && self.find(stamp.id).is_err() {
-            self.forget_oldest_quarter();
-        }
-        let index = self.find(stamp.id).unwrap_or_else(|index| {
-            let (id, epoch) = (stamp.id, stamp.epoch);
-            // Most partitions have one producer, and doubling from four would waste their memory.
-            self.known.reserve_exact(usize::from(self.known.is_empty()));
-            self.known.insert(index, Producer { id, epoch, seen_at_ms, recent: ArrayVec::new() });
-            index
-        });
-        let producer = &mut self.known[index];
+        let new = || Box::new(Producer { epoch: stamp.epoch, seen_at_ms, recent: ArrayVec::new() });
+        let producer = self.known.entry(stamp.id).or_insert_with(new);
         if producer.epoch != stamp.epoch {
             producer.epoch = stamp.epoch;
             producer.recent.clear();
@@ -128,29 +114,21 @@ impl Producers {
         producer.recent.push(Recent { sequence: stamp.sequence, record_count, base_offset });
     }
 
-    fn forget_oldest_quarter(&mut self) {
-        let mut times: Vec<_> = self.seen_times_ms().collect();
-        let quarter = times.len() / 4;
-        self.forget_until(*times.select_nth_unstable(quarter).1);
-    }
-
     pub(super) fn seen_times_ms(&self) -> impl Iterator<Item = i64> {
-        self.known.iter().map(|producer| producer.seen_at_ms)
+        self.known.values().map(|producer| producer.seen_at_ms)
     }
 
     /// Forgets the producers that have been silent since `time_ms`.
     pub(super) fn forget_until(&mut self, time_ms: i64) {
         let before = self.known.len();
-        self.known.retain(|producer| producer.seen_at_ms > time_ms);
-        if self.known.len() < before {
-            self.forgot_some = true;
-            self.known.shrink_to_fit();
-        }
+        self.known.retain(|_, producer| producer.seen_at_ms > time_ms);
+        self.forgot_some |= self.known.len() < before;
     }
 
     /// Batches that rebuild this state when given to [`Self::record`] in order.
     pub(super) fn batches(&self) -> impl Iterator<Item = StampedBatch> {
-        self.known.iter().flat_map(|&Producer { id, epoch, seen_at_ms, ref recent }| {
+        self.known.iter().flat_map(|(&id, producer)| {
+            let Producer { epoch, seen_at_ms, ref recent } = **producer;
             recent.iter().map(move |&Recent { sequence, record_count, base_offset }| StampedBatch {
                 stamp: ProducerStamp { id, epoch, sequence },
                 record_count,

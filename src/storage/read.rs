@@ -111,6 +111,7 @@ impl Log {
             });
             let (fitting, offered) = (fitting.count(), entries.len());
             entries.truncate(fitting);
+            entries.shrink_to_fit();
             entry_count += fitting;
             if fitting > 0 {
                 plan.parts.push((segment, entries));
@@ -242,6 +243,7 @@ impl Log {
             for entry in entries.into_iter().filter(|entry| entry.max_timestamp_ms >= time_ms) {
                 let plan =
                     ReadPlan { parts: vec![(segment.clone(), vec![entry])], ..ReadPlan::default() };
+                runtime::yield_now().await;
                 let mut payload = self.load(plan).await?.pop().unwrap_or_default();
                 while let Ok(Some(batch)) = Batch::split(&mut payload) {
                     let Ok(body) = batch.body() else { continue };

@@ -16,10 +16,10 @@ use super::StorageError;
 use super::checkpoint::Checkpoint;
 use super::error::Result;
 use super::files::Files;
-use super::format::{Entry, EntryKind, Magic, Trim};
+use super::format::{Entry, EntryKind, Magic, Place, Trim};
 use super::index::IndexEntry;
 use super::partition::Partition;
-use super::scan::{Condition, Scanner};
+use super::scan::{Condition, Scanner, WINDOW_BYTES, salvage};
 use super::segment::{DATA_POSITION, Segment, SegmentId, SegmentInfo};
 use crate::record::BatchHeader;
 use crate::runtime::{self, BLOCK_BYTES};
@@ -48,7 +48,8 @@ pub(super) async fn recover(
         return Err(StorageError::damaged(checkpoint.shard.checkpoint_name(), what));
     }
 
-    if !journals.is_empty() {
+    // After a clean stop nothing is written, so even a full disk can be opened and read.
+    if next_sequence > checkpoint.journal.replay_sequence {
         let journal = &mut checkpoint.journal;
         journal.replay_number = journal.next_number;
         journal.replay_sequence = next_sequence;
@@ -86,6 +87,7 @@ impl Recovery<'_> {
             let (entries, condition) = commit.entries();
             if condition == Condition::BadRecords && !self.is_next_vouched_for() {
                 self.search(&mut scanner, position, later).await?;
+                self.store_vouch().await?;
             }
             match condition {
                 Condition::Intact => {}
@@ -106,6 +108,16 @@ impl Recovery<'_> {
         Ok(summary.is_some())
     }
 
+    /// The commit that vouches may itself be cut, and a crash must not lose its word with it.
+    async fn store_vouch(&self) -> Result<()> {
+        if !self.is_next_vouched_for() {
+            return Ok(());
+        }
+        let mut stored = Checkpoint::load(self.files, self.checkpoint.shard).await?;
+        stored.journal.durable_sequence = self.vouched_sequence;
+        stored.store(self.files).await
+    }
+
     fn is_next_vouched_for(&self) -> bool {
         self.vouched_sequence >= self.next_sequence
     }
@@ -123,7 +135,7 @@ impl Recovery<'_> {
         position: u32,
         later: &[SegmentId],
     ) -> Result<()> {
-        let end = self.search(scanner, position, later).await?;
+        let mut end = self.search(scanner, position, later).await?;
         if self.is_next_vouched_for() {
             let what = format!(
                 "commit {} was acknowledged, and is not intact at byte {position} or in the next segment",
@@ -131,12 +143,21 @@ impl Recovery<'_> {
             );
             return Err(StorageError::damaged(scanner.id, what));
         }
+        // Entries whose commit header is lost are torn too. Without them, nothing shows a write.
+        loop {
+            let (place, bytes) = (
+                Place { salt: scanner.salt, position: end },
+                scanner.read(end, WINDOW_BYTES).await?,
+            );
+            let Some(last) = salvage(place, &bytes).last() else { break };
+            end = (last.position + last.size_bytes() as u32).next_multiple_of(BLOCK_BYTES as u32);
+        }
         if end > position {
             let name = format!("{}.cut-{position}", scanner.id);
             let torn = scanner.read(position, (end - position) as usize).await?;
             self.files.replace(&name, Magic::CUT, &torn).await?;
             tracing::warn!(
-                "cut {} bytes of a write that was never acknowledged off {}; they are saved in {name}",
+                "cut {} bytes of an incomplete write off {}; they are saved in {name}",
                 torn.len(),
                 scanner.id
             );

@@ -8,7 +8,7 @@ use super::format::{CommitHeader, Entry, Place};
 use super::segment::SegmentId;
 use crate::runtime::BLOCK_BYTES;
 
-const WINDOW_BYTES: usize = 2 << 20;
+pub(super) const WINDOW_BYTES: usize = 2 << 20;
 
 /// Reads a segment file through a window that moves forward.
 pub(super) struct Scanner {
@@ -69,6 +69,18 @@ impl Scanner {
         let entries = commit.slice(CommitHeader::BYTES.min(commit.len())..);
         Ok(Some(ScannedCommit { header, place: place.after(CommitHeader::BYTES), entries }))
     }
+}
+
+/// Every entry in `bytes`, which were read at `place`, whatever lies between them. Their checksums
+/// are what finds them, so this works where commit headers or an index are lost.
+pub(super) fn salvage(place: Place, bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> {
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let entry =
+            (start..bytes.len()).find_map(|at| Entry::decode(place.after(at), &bytes[at..]))?;
+        start = (entry.position - place.position) as usize + entry.size_bytes();
+        Some(entry)
+    })
 }
 
 impl ScannedCommit {

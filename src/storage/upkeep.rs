@@ -25,6 +25,7 @@ const PRODUCER_SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub(super) struct Upkeep {
     wanted: Notify,
+    checkpoint_due: Notify,
     /// Held while a checkpoint is taken, and by whatever must be wholly in it or wholly out of it.
     pub(super) checkpointing: Mutex<()>,
     seals_since_checkpoint: Cell<u32>,
@@ -80,12 +81,22 @@ impl Log {
             }
             let seals = upkeep.seals_since_checkpoint.get();
             if seals >= SEALS_PER_CHECKPOINT_MAX || (ticked && seals > 0) {
-                self.checkpoint().await?;
+                upkeep.checkpoint_due.notify_one();
             }
             self.remove_obsolete().await?;
             if now >= sweep_at || upkeep.producer_count.get() > self.settings.producers_max {
                 sweep_at = now + PRODUCER_SWEEP_INTERVAL;
                 self.forget_producers().await;
+            }
+        }
+    }
+
+    /// A task of its own, because a checkpoint waits for the writer, which can be waiting for a seal.
+    pub(super) async fn checkpoint_when_due(self: Rc<Self>) -> Result<()> {
+        loop {
+            self.upkeep.checkpoint_due.notified().await;
+            if self.upkeep.seals_since_checkpoint.get() > 0 {
+                self.checkpoint().await?;
             }
         }
     }

@@ -89,9 +89,11 @@ impl<'a> Native<'a> {
             (ApiKey::FETCH, 2) => {
                 to.serve(payload, async |r| self.fetch_v2(r, to.outbox).await).await
             }
-            (ApiKey::METADATA, 0 | 1) => to.serve(payload, async |r| Ok(self.metadata_v1(r))).await,
+            (ApiKey::METADATA, 0 | 1) => {
+                to.serve(payload, async |r| Ok(self.metadata_v1(r, to.outbox).await)).await
+            }
             (ApiKey::METADATA, 2) => {
-                to.serve(payload, async |r| Ok(self.metadata_v2(r).await)).await
+                to.serve(payload, async |r| Ok(self.metadata_v2(r, to.outbox).await)).await
             }
             (ApiKey::HELLO, 2) => to.serve(payload, async |r| Ok(v2::welcome(r))).await,
             (ApiKey::LIST_OFFSETS, 2) => {

@@ -4,10 +4,37 @@ use super::Refusal;
 use crate::broker::BrokerError;
 use crate::wire::{ErrorCode, Malformed, Status};
 
+/// The most text that the errors of one reply have together.
+const CAUSES_BYTES_MAX: usize = 64 << 10;
+
+/// Turns a reply's errors into statuses. Once they have had their share of text, the rest get only
+/// a code, so that a reply cannot dwarf its request.
+#[derive(Default)]
+pub(super) struct Causes {
+    used_bytes: usize,
+}
+
+impl Causes {
+    pub(super) fn status(&mut self, error: BrokerError) -> Status {
+        if self.used_bytes >= CAUSES_BYTES_MAX {
+            return Status { code: (&error).into(), ..Status::default() };
+        }
+        let status = Status::from(error);
+        self.used_bytes += status.message.len();
+        status
+    }
+}
+
 impl From<BrokerError> for Status {
     fn from(error: BrokerError) -> Self {
+        Self::new((&error).into(), error)
+    }
+}
+
+impl From<&BrokerError> for ErrorCode {
+    fn from(error: &BrokerError) -> Self {
         use BrokerError::*;
-        let code = match error {
+        match error {
             UnknownTopic(_) | TopicDeleted | UnknownPartition { .. } => {
                 ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
             }
@@ -23,8 +50,7 @@ impl From<BrokerError> for Status {
             StorageFull => ErrorCode::STORAGE_FULL,
             DamagedRecords { .. } | Storage(_) => ErrorCode::UNKNOWN,
             ShuttingDown => ErrorCode::LEADER_NOT_AVAILABLE,
-        };
-        Self::new(code, error)
+        }
     }
 }
 

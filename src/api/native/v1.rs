@@ -77,15 +77,21 @@ impl Native<'_> {
         Ok(v1::Fetched { error: ErrorCode::NONE, messages })
     }
 
-    pub(super) fn metadata_v1(&self, request: v1::Metadata) -> v1::TopicSizes {
-        let catalog = self.broker.catalog();
+    pub(super) async fn metadata_v1(
+        &self,
+        request: v1::Metadata,
+        outbox: &RefCell<Outbox>,
+    ) -> v1::TopicSizes {
         let size = |topic: &Topic| v1::TopicSize {
             name: Some((*topic.name).into()),
             partition_count: topic.partition_count as i32,
         };
         let (error, topics) = match request.topic {
-            None => (ErrorCode::NONE, catalog.topics().map(|topic| size(topic)).collect()),
-            Some(name) => match catalog.topic(&name) {
+            None => (
+                ErrorCode::NONE,
+                self.catalog_to_list(outbox).await.topics().map(|topic| size(topic)).collect(),
+            ),
+            Some(name) => match self.broker.catalog().topic(&name) {
                 Ok(topic) => (ErrorCode::NONE, vec![size(topic)]),
                 Err(error) => (
                     Status::from(error).code,

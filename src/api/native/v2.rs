@@ -6,13 +6,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::status::Causes;
 use super::{Native, Refusal};
 use crate::api::connection::Outbox;
-use crate::broker::{Appends, BrokerError, Fetch, FetchTarget, OffsetQuery, PartitionRef, Topic};
+use crate::broker::{
+    Appends, BrokerError, Catalog, Fetch, FetchTarget, OffsetQuery, PartitionRef, Topic,
+};
 use crate::record::{Batch, BatchHeader};
 use crate::runtime;
 use crate::wire::{self, FRAME_BYTES_MAX, Name, REQUEST_ELEMENTS_MAX, Status, v2};
 
+/// What a topic with the longest name takes in a reply.
+const LISTED_TOPIC_BYTES: usize = 270;
 const VALIDATE_BYTES_PER_YIELD: usize = 1 << 20;
 
 pub(super) fn welcome(_: v2::Hello) -> v2::Welcome {
@@ -24,9 +29,10 @@ pub(super) fn welcome(_: v2::Hello) -> v2::Welcome {
 }
 
 pub(super) fn offsets(outcomes: impl IntoIterator<Item = Result<i64, BrokerError>>) -> v2::Offsets {
+    let mut causes = Causes::default();
     let offset = |outcome: Result<i64, BrokerError>| match outcome {
         Ok(offset) => v2::Offset { status: Status::default(), offset },
-        Err(error) => v2::Offset { status: error.into(), offset: -1 },
+        Err(error) => v2::Offset { status: causes.status(error), offset: -1 },
     };
     v2::Offsets {
         status: Status::default(),
@@ -98,10 +104,11 @@ impl Native<'_> {
         found.extend(fetched.partitions);
         found.retain(|(_, found)| !found.as_ref().is_ok_and(|found| found.batches.is_empty()));
         found.sort_by_key(|(tag, _)| *tag);
+        let mut causes = Causes::default();
         let partitions = found.into_iter().map(|(tag, found)| {
             let (status, end_offset, batches) = match found {
                 Ok(found) => (Status::default(), found.status.end_offset, found.batches),
-                Err(error) => (error.into(), -1, Vec::new()),
+                Err(error) => (causes.status(error), -1, Vec::new()),
             };
             v2::FetchedPartition {
                 index: tag as i32,
@@ -133,28 +140,38 @@ impl Native<'_> {
         })))
     }
 
-    pub(super) async fn metadata_v2(&self, request: v2::Metadata) -> v2::Topics {
+    /// The catalog, once there is memory for a reply that lists all its topics.
+    pub(super) async fn catalog_to_list(&self, outbox: &RefCell<Outbox>) -> Arc<Catalog> {
         let catalog = self.broker.catalog();
-        let mut topics = Vec::new();
-        match request.topics {
-            None => {
-                topics.extend(catalog.topics().map(|t| describe((*t.name).into(), Ok(t.clone()))))
+        let reservation =
+            self.memory.replies.reserve(catalog.topics().len() * LISTED_TOPIC_BYTES).await;
+        outbox.borrow_mut().reservations.push(reservation);
+        catalog
+    }
+
+    pub(super) async fn metadata_v2(
+        &self,
+        request: v2::Metadata,
+        outbox: &RefCell<Outbox>,
+    ) -> v2::Topics {
+        let (mut topics, mut causes) = (Vec::new(), Causes::default());
+        if request.topics.is_none() {
+            for topic in self.catalog_to_list(outbox).await.topics() {
+                topics.push(describe((*topic.name).into(), Ok(topic.clone())));
             }
-            Some(names) => {
-                for name in names {
-                    let topic = match request.create {
-                        true => self.broker.topic_for_writing(&name).await,
-                        false => catalog.topic(&name).cloned(),
-                    };
-                    topics.push(describe(name, topic));
-                }
-            }
+        }
+        for name in request.topics.unwrap_or_default() {
+            let topic = match request.create {
+                true => self.broker.topic_for_writing(&name).await,
+                false => self.broker.catalog().topic(&name).cloned(),
+            };
+            topics.push(describe(name, topic.map_err(|error| causes.status(error))));
         }
         v2::Topics { status: Status::default(), topics }
     }
 }
 
-fn describe(name: Name, topic: Result<Arc<Topic>, BrokerError>) -> v2::Topic {
+fn describe(name: Name, topic: Result<Arc<Topic>, Status>) -> v2::Topic {
     match topic {
         Ok(topic) => v2::Topic {
             status: Status::default(),
@@ -162,7 +179,7 @@ fn describe(name: Name, topic: Result<Arc<Topic>, BrokerError>) -> v2::Topic {
             partition_count: topic.partition_count as i32,
             batch_bytes_max: topic.config.batch_bytes_max as i32,
         },
-        Err(error) => v2::Topic { status: error.into(), name, ..v2::Topic::default() },
+        Err(status) => v2::Topic { status, name, ..v2::Topic::default() },
     }
 }
 
