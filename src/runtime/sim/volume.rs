@@ -182,21 +182,21 @@ impl Volume {
         let end_of_space = self.end_of_space(inode, position..end);
         let (end, landing) = end_of_space.map_or((end, landing), |end| (end, Landing::Partial));
 
-        let mut changes = Vec::new();
-        let mut cursor = position;
-        for mut buffer in buffers {
-            buffer.truncate((end - cursor) as usize);
-            let start = cursor;
-            cursor += buffer.len() as u64;
-            changes.push(Change::Write(start, buffer));
-        }
-        if landing == Landing::Partial {
-            changes = changes.into_iter().flat_map(|c| remains(c, &mut self.rng)).collect();
-            changes.push(Change::Reserve(position..end));
-        }
-        if end > position && (landing != Landing::Partial || changes.len() > 1) {
-            changes.push(Change::Grow(end));
-            changes.into_iter().for_each(|c| self.change(inode, c, landing == Landing::Durable));
+        // A copy, because the writer counts its buffers as memory in use until they are dropped.
+        let mut data = buffers.iter().map(Bytes::as_ref).collect::<Vec<_>>().concat();
+        data.truncate((end - position) as usize);
+        let whole = Change::Write(position, data.into());
+        let parts = match landing {
+            _ if end == position => Vec::new(),
+            Landing::Partial => remains(whole, &mut self.rng),
+            Landing::Durable | Landing::Unflushed => vec![whole],
+        };
+        if !parts.is_empty() {
+            for change in
+                parts.into_iter().chain([Change::Reserve(position..end), Change::Grow(end)])
+            {
+                self.change(inode, change, landing == Landing::Durable);
+            }
         }
         end_of_space.map_or(Ok(()), |_| Err(no_space()))
     }

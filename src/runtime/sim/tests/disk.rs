@@ -240,6 +240,14 @@ fn a_flipped_bit_stays_flipped() {
 }
 
 #[test]
+fn a_completed_write_lets_go_of_its_buffers() {
+    let sim = &Simulation::new(0);
+    let (file, buffers) = (durable_file(sim, "a", 1, 1), blocks(2, 1));
+    done(sim, file.write_at(0, buffers.clone()));
+    assert!(buffers[0].is_unique());
+}
+
+#[test]
 fn a_missing_file_is_not_found() {
     let sim = &Simulation::new(0);
     let disk = sim.disk();
