@@ -1,0 +1,107 @@
+//! The production broker on the simulated runtime, under kills and power loss.
+//!
+//! `SIM_SEEDS=17` replays one seed with a log, and `SIM_SEEDS=0..100000` runs a range.
+#![cfg(feature = "server")]
+
+mod admin;
+mod model;
+mod producer;
+mod reader;
+mod scenario;
+mod world;
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::{env, fmt, panic, thread};
+
+use streamflow::runtime::{self, sim::Operation};
+use tracing_subscriber::fmt::format::Writer;
+
+use scenario::Outcome;
+use world::{Event, Tally};
+
+const QUICK_SEEDS: Range<u64> = 0..200;
+/// A long run stops once it has found this many.
+const FAILURES_MAX: usize = 10;
+
+/// The outcome of a seed, or the message that the model or the broker panicked with.
+fn run(seed: u64, lying: &[Operation]) -> Result<Outcome, String> {
+    panic::catch_unwind(|| scenario::run(seed, lying)).map_err(|payload| {
+        let literal = payload.downcast_ref::<&str>().map(ToString::to_string);
+        payload.downcast_ref::<String>().cloned().or(literal).unwrap_or_default()
+    })
+}
+
+/// Runs seeds on every core, and fails with those that do.
+fn run_all(seeds: Range<u64>) -> Tally {
+    let state = Mutex::new((seeds, Tally::new(), Vec::new()));
+    let work = || {
+        loop {
+            let Some(seed) = state.lock().unwrap().0.next() else { break };
+            let outcome = run(seed, &[]);
+            let (_, tally, failures) = &mut *state.lock().unwrap();
+            match outcome {
+                Ok(outcome) => {
+                    outcome.tally.iter().for_each(|(e, n)| *tally.entry(*e).or_default() += n);
+                }
+                Err(message) => failures.push(format!("SIM_SEEDS={seed}: {message}")),
+            }
+            if failures.len() >= FAILURES_MAX {
+                break;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let (_, tally, failures) = state.into_inner().unwrap();
+    assert!(failures.is_empty(), "replay with one of:\n{}", failures.join("\n"));
+    println!("{tally:#?}");
+    tally
+}
+
+fn replay(seed: u64) {
+    let clock: fn(&mut Writer<'_>) -> fmt::Result =
+        |out| write!(out, "{:10.6}", runtime::now().as_secs_f64());
+    let log = tracing_subscriber::fmt().with_test_writer().with_timer(clock);
+    let log = log.with_max_level(tracing::Level::DEBUG).finish();
+    tracing::subscriber::with_default(log, || scenario::run(seed, &[]));
+}
+
+#[test]
+fn crashes_lose_nothing() {
+    let Ok(wanted) = env::var("SIM_SEEDS") else {
+        let tally = run_all(QUICK_SEEDS);
+        let missed: Vec<_> = Event::ALL.iter().filter(|e| !tally.contains_key(e)).collect();
+        return assert!(missed.is_empty(), "the quick seeds never led to {missed:?}");
+    };
+    let number = |text: &str| text.parse().expect("SIM_SEEDS is a seed, or a range like 0..1000");
+    match wanted.split_once("..") {
+        Some((start, end)) => {
+            assert!(!run_all(number(start)..number(end)).is_empty(), "SIM_SEEDS names no seed");
+        }
+        None => replay(number(&wanted)),
+    }
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    for seed in 0..5 {
+        // On a thread of its own, so that no thread-local state is the same.
+        let again = thread::spawn(move || scenario::run(seed, &[]));
+        assert_eq!(scenario::run(seed, &[]), again.join().unwrap(), "seed {seed}");
+    }
+}
+
+#[test]
+fn every_kind_of_lying_flush_is_caught() {
+    for operation in [Operation::WriteDurably, Operation::SyncFile, Operation::SyncDirectory] {
+        let mut seeds = QUICK_SEEDS;
+        let caught = seeds.find_map(|seed| Some((seed, run(seed, &[operation]).err()?)));
+        let (seed, message) = caught.unwrap_or_else(|| panic!("no seed needs {operation:?}"));
+        println!("a lying {operation:?} fails seed {seed}: {message}");
+        assert!(run(seed, &[]).is_ok(), "seed {seed} fails on an honest disk too");
+    }
+}
