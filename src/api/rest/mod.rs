@@ -4,6 +4,7 @@ mod connection;
 mod error;
 mod monitoring;
 mod pace;
+mod records;
 mod reply;
 mod request;
 mod topics;
@@ -17,16 +18,18 @@ use axum::extract::OriginalUri;
 use axum::http::{Method, StatusCode};
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
+use tokio::sync::Mutex;
 
 use self::error::{ApiError, Result};
 use crate::broker::{Broker, RequestMemory};
-use crate::runtime::{Budget, Reservation};
 
 /// The most HTTP connections at one time.
 pub const HTTP_CONNECTIONS_MAX: usize = 256;
 
 /// How long a request waits for memory before it is refused.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(30);
+/// Up to this size, records are converted on the thread that serves all connections.
+const INLINE_BYTES_MAX: usize = 64 << 10;
 /// A broker is a cluster of one, which leads every partition.
 const NODE_ID: u16 = 0;
 
@@ -37,6 +40,10 @@ struct Api {
     started: Instant,
     /// A new connection is waiting for one of the others to close.
     is_crowded: AtomicBool,
+    /// Held while a page of records is made.
+    page_maker: Mutex<()>,
+    /// Held while a large conversion runs, so that they take one thread between them.
+    converter: Mutex<()>,
 }
 
 impl Api {
@@ -46,6 +53,19 @@ impl Api {
 
     fn is_crowded(&self) -> bool {
         self.is_crowded.load(Relaxed)
+    }
+
+    /// Runs a `job` that turns `size_bytes` of records to or from JSON, without holding up others.
+    async fn convert<T: Send + 'static>(
+        &self,
+        size_bytes: usize,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if size_bytes <= INLINE_BYTES_MAX {
+            return job();
+        }
+        let _only_job = self.converter.lock().await;
+        tokio::task::spawn_blocking(job).await.map_err(ApiError::internal)?
     }
 }
 
@@ -62,12 +82,15 @@ pub async fn serve_http(
         binary_address,
         started: Instant::now(),
         is_crowded: AtomicBool::new(false),
+        page_maker: Mutex::new(()),
+        converter: Mutex::new(()),
     });
     connection::serve(listener, &api, routes().with_state(api.clone()), stop).await;
 }
 
 fn routes() -> Router<Arc<Api>> {
     let endpoints = topics::routes()
+        .merge(records::routes())
         .merge(monitoring::routes())
         .route_layer(middleware::map_request(request::refuse_parameters_of_change));
     Router::new()
@@ -86,8 +109,8 @@ async fn wrong_method(method: Method, OriginalUri(uri): OriginalUri) -> ApiError
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
 }
 
-async fn reserve(budget: &Budget, bytes: usize) -> Result<Reservation> {
-    tokio::time::timeout(MEMORY_PATIENCE, budget.reserve(bytes)).await.map_err(|_| {
+async fn wait_for_memory<T>(waiting: impl Future<Output = T>) -> Result<T> {
+    tokio::time::timeout(MEMORY_PATIENCE, waiting).await.map_err(|_| {
         let message = "the broker's memory is taken up by other requests: try again";
         ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
     })

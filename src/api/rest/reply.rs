@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::error::{ApiError, Result};
-use super::{Api, reserve};
+use super::{Api, wait_for_memory};
 use crate::runtime::Reservation;
 
 /// A reply this small is part of what every connection may buffer, and never waits for memory.
@@ -22,7 +22,7 @@ impl Room {
         if size_bytes <= UNRESERVED_BYTES_MAX {
             return Ok(Self(None));
         }
-        Ok(Self(Some(reserve(&api.memory().replies, size_bytes).await?)))
+        Ok(Self(Some(wait_for_memory(api.memory().replies.reserve(size_bytes)).await?)))
     }
 
     /// A buffer that gives the memory back when it has been sent.

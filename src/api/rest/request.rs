@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::error::{ApiError, Result};
 use super::pace::{self, Pace};
-use super::{Api, reserve};
+use super::{Api, wait_for_memory};
 use crate::runtime::{Budget, Reservation};
 
 /// The limit on a body that carries no records.
@@ -66,7 +66,6 @@ impl<T: DeserializeOwned> FromRequest<Arc<Api>> for Parsed<T> {
 /// A whole body that is declared to be JSON, with memory for all that is made of it.
 pub(super) struct JsonBody {
     text: String,
-    #[allow(dead_code)]
     pub(super) reservation: Reservation,
 }
 
@@ -88,7 +87,7 @@ impl JsonBody {
         let size_bytes =
             if is_whole { upload.bytes.len() } else { declared_bytes.unwrap_or(bytes_max) };
         let budget = api.memory().writes(size_bytes);
-        let reservation = reserve(budget, size_bytes * BODY_COST_FACTOR).await?;
+        let reservation = wait_for_memory(budget.reserve(size_bytes * BODY_COST_FACTOR)).await?;
         if !is_whole && !upload.receive(bytes_max, Some(budget)).await? {
             return Err(too_large());
         }
@@ -96,6 +95,10 @@ impl JsonBody {
             ApiError::bad_request(format_args!("the body must be JSON in UTF-8: {error}"))
         })?;
         Ok(Self { text, reservation })
+    }
+
+    pub(super) fn size_bytes(&self) -> usize {
+        self.text.len()
     }
 
     /// Fails with the path of the value that is wrong, such as `[2].headers[0].key`.
