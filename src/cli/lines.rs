@@ -17,6 +17,8 @@ pub(super) enum ReadError {
     TooLong,
     #[error("the input is UTF-16; save it as UTF-8, or pipe it through `iconv -f UTF-16 -t UTF-8`")]
     Utf16,
+    #[error("the input has CR but no LF; if CR ends its lines, pipe it through `tr '\\r' '\\n'`")]
+    OnlyCr,
 }
 
 /// Whole lines with their endings. Only the input's last line can lack one.
@@ -65,6 +67,10 @@ impl<R: Read> Blocks<R> {
                 [0xef, 0xbb, 0xbf, ..] => drop(block.drain(..3)),
                 _ => {}
             }
+            // Otherwise a whole file would silently become one record.
+            if !block.ends_with(b"\n") && block.contains(&b'\r') {
+                return Err(ReadError::OnlyCr);
+            }
         }
         if limited.limit() == 0 {
             return Err(ReadError::TooLong);
@@ -97,7 +103,7 @@ mod tests {
 
         #[test]
         fn lines_do_not_depend_on_how_the_input_arrives(
-            text in "[ab\r\n]{0,30}",
+            text in "[ab]{0,3}(\r?\n[ab\r\n]{0,30})?",
             bom in any::<bool>(),
             cut in any::<prop::sample::Index>(),
         ) {

@@ -58,6 +58,8 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
         let config = ProducerConfig { delivery_timeout: args.broker.timeout, ..Default::default() };
         let producer =
             Producer::connect_with(&args.broker.address, config).await.context(CONNECT_HINT)?;
+        // A bad topic is reported before anything is typed, and empty input creates one too.
+        producer.partition_count(&args.topic).await?;
         let separator = args.key_separator.as_ref().map(Finder::new);
         let mut upload = Upload { args: &args, producer, separator, tally: Tally::default() };
         upload.send_all(read_in_background(input)?, &progress).await;

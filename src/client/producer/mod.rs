@@ -112,7 +112,7 @@ impl Producer {
                     return Err(error);
                 }
                 Err(Hindrance::Rejected(Rejection::UnknownTopic | Rejection::Unfit(_))) => {
-                    Box::pin(self.look_up(topic)).await?;
+                    Box::pin(self.partition_count(topic)).await?;
                     looked_up = true;
                 }
             }
@@ -149,13 +149,14 @@ impl Producer {
         Ok(delivery)
     }
 
-    async fn look_up(&self, topic: &str) -> Result<(), Error> {
+    /// Asks how many partitions `topic` has now, and creates it as [`Self::send`] would.
+    pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
         let (started_at, patience) = (self.shared.now(), self.shared.config.delivery_timeout);
         let mut control = self.shared.control.lock().await;
         let patience = patience.saturating_sub(self.shared.now() - started_at);
         let shape = control.topic_shape(topic, true, patience).await?;
         self.shared.lock().pipeline.handle_shape(topic, shape);
-        Ok(())
+        Ok(shape.partition_count)
     }
 
     /// Waits until every record sent so far is stored or has failed. Returns the first failure
