@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use common::{Server, scratch};
 use serde_json::{Value, json};
+use streamflow::client::{NewRecord, Producer};
 
 struct Outcome {
     code: i32,
@@ -150,15 +151,15 @@ fn a_failure_names_its_line_and_what_was_stored() {
     run(&server, "produce t no-such-file", "").failed(1, &["no-such-file"]);
 }
 
-#[test]
-fn consume_starts_and_stops_where_it_is_told() {
+#[tokio::test]
+async fn consume_starts_and_stops_where_it_is_told() {
     let server = Server::start(&[]);
-    let records = (0..5).map(|n| {
-        let timestamp = 1_700_000_000_000i64 + n * 1000;
-        json!({"partition": 1, "timestamp": timestamp, "value": n.to_string()})
-    });
-    server.create_topic("t", 3);
-    assert!(server.rest("POST", "/topics/t/records", Value::from_iter(records)).0 < 300);
+    let producer = Producer::connect(&server.address).await.unwrap();
+    for (seconds, value) in (1_700_000_000..).zip(["0", "1", "2", "3", "4"]) {
+        let record = NewRecord::new(value).partition(1).timestamp_ms(seconds * 1000);
+        producer.send("t", record).await.unwrap();
+    }
+    producer.close().await.unwrap();
 
     for (options, expected) in [
         ("--from start --limit 2", "0\n1\n"),
@@ -212,6 +213,23 @@ fn a_broker_that_stays_away_is_a_failure() {
     // The input stays open: the failure must not wait for it.
     writeln!(keyboard, "b").unwrap();
     finish(producer).failed(1, &["line 2: timed out", "Stored 1 record in t"]);
+}
+
+#[test]
+fn lines_stored_behind_a_refused_one_are_counted() {
+    let server = Server::start(&[]);
+    server.create_topic("t", 2);
+    let mut producer = spawn(command(&server, "produce t -s :"));
+    let mut keyboard = producer.stdin.take().unwrap();
+    writeln!(keyboard, "a:first").unwrap();
+    output(&server, "consume t --follow --limit 1");
+    let lowered = json!({"config": {"max.message.bytes": "2000"}});
+    assert_eq!(server.rest("PATCH", "/topics/t", lowered).0, 200);
+
+    // One write, so that both lines are read together. Their keys have different partitions.
+    keyboard.write_all(format!("a:{}\nd:last\n", "x".repeat(3000)).as_bytes()).unwrap();
+    let stored = "Stored 2 records in t: everything before line 2, and 1 after it.";
+    finish(producer).failed(1, &["line 2:", "max.message.bytes is 2000", stored]);
 }
 
 #[test]
