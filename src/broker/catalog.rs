@@ -23,6 +23,8 @@ pub struct Catalog {
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
     by_id: OrdMap<u32, Arc<Topic>>,
     partition_count: u64,
+    /// Rises with each change.
+    pub(super) version: u64,
     pub(super) next_topic_id: u32,
     pub(super) next_group: LogGroup,
 }
@@ -33,6 +35,7 @@ impl Default for Catalog {
             by_name: OrdMap::new(),
             by_id: OrdMap::new(),
             partition_count: 0,
+            version: 0,
             next_topic_id: PartitionKey::FIRST_USER_TOPIC,
             next_group: LogGroup(0),
         }
@@ -73,6 +76,7 @@ impl Catalog {
 
     /// Takes in one record of the catalog's log.
     pub(super) fn apply(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        self.version += 1;
         let key = str::from_utf8(key).map_err(unreadable)?;
         match (key.strip_prefix(TOPIC_KEY_PREFIX), value) {
             (Some(name), value) => {

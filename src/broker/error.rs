@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::{GroupError, PartitionStatus};
 use crate::record::InvalidBatch;
 use crate::storage::{SequenceError, StorageError};
 
@@ -79,6 +80,9 @@ pub enum BrokerError {
         /// What the partition holds.
         range: Range<i64>,
     },
+    /// A consumer group refused.
+    #[error(transparent)]
+    Group(#[from] GroupError),
     /// Nothing was stored. Writes work again by themselves once there is space.
     #[error("the broker's disk is nearly full: free some space, or delete records or topics")]
     StorageFull,
@@ -103,6 +107,15 @@ pub enum BrokerError {
     /// The broker is stopping. A write that gets this may have been stored or not.
     #[error("the broker is shutting down")]
     ShuttingDown,
+}
+
+impl BrokerError {
+    /// Fails unless `offset` is in the partition or at its end.
+    pub(super) fn check_offset(offset: i64, status: &PartitionStatus) -> Result<()> {
+        let range = status.start_offset..status.end_offset;
+        let is_within = (range.start..=range.end).contains(&offset);
+        is_within.then_some(()).ok_or(Self::OffsetOutOfRange { offset, range })
+    }
 }
 
 /// At most the first 300 bytes of a client's text, to quote in an error.

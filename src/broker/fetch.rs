@@ -110,10 +110,7 @@ impl Shard {
     fn status_for(&self, target: &FetchTarget) -> Result<PartitionStatus> {
         self.check_exists(target.partition.key)?;
         let status = self.log.status(target.partition.key);
-        if !(status.start_offset..=status.end_offset).contains(&target.offset) {
-            let range = status.start_offset..status.end_offset;
-            return Err(BrokerError::OffsetOutOfRange { offset: target.offset, range });
-        }
+        BrokerError::check_offset(target.offset, &status)?;
         Ok(status)
     }
 

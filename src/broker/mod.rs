@@ -10,6 +10,7 @@ mod config;
 mod controller;
 mod error;
 mod fetch;
+mod groups;
 mod handle;
 mod route;
 mod settings;
@@ -24,6 +25,10 @@ pub use config::TopicConfig;
 pub use controller::{NewTopic, TopicChange};
 pub use error::BrokerError;
 pub use fetch::{Fetch, FetchTarget, Fetched, FetchedPartition};
+pub use groups::{
+    Committer, GroupDescription, GroupError, GroupOffset, GroupState, JoinGroup, Joined,
+    MemberDescription, OffsetReset, TopicPartitions,
+};
 pub use handle::Broker;
 pub use route::{LooseRecord, RoutedOutcomes, RoutedRecords};
 pub use settings::{RequestMemory, Settings, SettingsError};

@@ -43,6 +43,8 @@ pub struct Settings {
     pub topics_max: usize,
     /// The most client connections at one time.
     pub connections_max: usize,
+    /// The memory for each shard's consumer groups, with their members and offsets.
+    pub group_bytes_max: usize,
     /// Each core's share of the memory, from which its [`RequestMemory`] is cut.
     pub shard_bytes: usize,
     /// Each shard's storage.
@@ -74,6 +76,7 @@ impl Settings {
             partitions_max: memory_bytes as u64 / 4096,
             topics_max: memory_bytes / 16_384,
             connections_max: memory_bytes / 65_536,
+            group_bytes_max: percent(6),
             shard_bytes,
             storage: storage::Settings {
                 segment_bytes,

@@ -9,6 +9,7 @@ use tokio::sync::{Mutex, Notify, mpsc};
 
 use super::append::{ShardAppend, Unacknowledged};
 use super::error::Result;
+use super::groups::Coordinator;
 use super::handle::Shared;
 use super::{BrokerError, PartitionRef, Totals};
 use crate::record::{Record, ValidBatch};
@@ -26,6 +27,7 @@ pub(super) enum Message {
 }
 
 pub(super) struct Shard {
+    pub(super) index: usize,
     pub(super) shared: Arc<Shared>,
     pub(super) log: Rc<Log>,
     /// Proposed appends, in the order in which they become durable.
@@ -34,18 +36,21 @@ pub(super) struct Shard {
     pub(super) totals: Cell<Totals>,
     /// Used only on the shard that has the catalog's log.
     pub(super) catalog_writer: Mutex<()>,
+    pub(super) coordinator: Coordinator,
     closing: Cell<bool>,
 }
 
 impl Shard {
-    pub(super) fn new(shared: Arc<Shared>, log: Rc<Log>) -> Rc<Self> {
+    pub(super) fn new(index: usize, shared: Arc<Shared>, log: Rc<Log>) -> Rc<Self> {
         Rc::new(Self {
+            index,
             shared,
             log,
             unacknowledged: RefCell::default(),
             has_unacknowledged: Notify::new(),
             totals: Cell::default(),
             catalog_writer: Mutex::new(()),
+            coordinator: Coordinator::default(),
             closing: Cell::new(false),
         })
     }
@@ -74,6 +79,7 @@ impl Shard {
         let mut changes = self.shared.catalog_changed.subscribe();
         let mut deleted_count = self.drop_deleted_topics(0);
         self.totals.set(self.stored_totals());
+        runtime::spawn(self.clone().sweep_groups());
         let shard = self.clone();
         runtime::spawn(async move {
             while changes.changed().await.is_ok() {
@@ -99,6 +105,13 @@ impl Shard {
         Ok(())
     }
 
+    pub(super) fn check_writable(&self) -> Result<()> {
+        if self.closing.get() {
+            return Err(BrokerError::ShuttingDown);
+        }
+        Ok(self.log.health()?)
+    }
+
     /// Gives a batch its offsets. It is not durable yet.
     pub(super) fn propose(
         &self,
@@ -106,9 +119,7 @@ impl Shard {
         batch: &ValidBatch,
         now_ms: i64,
     ) -> Result<Proposed> {
-        if self.closing.get() {
-            return Err(BrokerError::ShuttingDown);
-        }
+        self.check_writable()?;
         self.check_exists(partition.key)?;
         self.log.append(partition.key, partition.group, batch, now_ms).map_err(
             |error| match error {

@@ -15,6 +15,7 @@ use crate::storage::{self, Log, ShardFiles};
 
 /// The work of one core. Send it there, and call [`Self::run`].
 pub struct ShardMain {
+    index: usize,
     shared: Arc<Shared>,
     mailbox: mpsc::UnboundedReceiver<Message>,
     /// The first shard opens the directory, and hands each shard its files.
@@ -42,11 +43,12 @@ impl Broker {
 
         let (mut mains, mut mailboxes) = (Vec::new(), Vec::new());
         let (mut file_senders, mut recoveries) = (Vec::new(), Vec::new());
-        for _ in shards {
+        for index in shards {
             let (sender, mailbox) = mpsc::unbounded_channel();
             let (file_sender, files) = answer_channel();
             let (recovered, recovery) = answer_channel();
             mains.push(ShardMain {
+                index,
                 shared: shared.clone(),
                 mailbox,
                 opener: None,
@@ -85,7 +87,7 @@ async fn load_catalog(shard: &Shard) -> Result<()> {
 impl ShardMain {
     /// Runs the shard until the broker is shut down or its last handle is dropped.
     pub async fn run(self) {
-        let Self { shared, mailbox, opener, files, recovered } = self;
+        let Self { index, shared, mailbox, opener, files, recovered } = self;
         let recover = async {
             if let Some((disk, senders)) = opener {
                 let opened = storage::open(disk, senders.len() as u16).await?;
@@ -100,7 +102,7 @@ impl ShardMain {
             Err(error) => drop(recovered.send(Err(error))),
             Ok(log) => {
                 let _ = recovered.send(Ok(()));
-                Shard::new(shared, log).serve(mailbox).await;
+                Shard::new(index, shared, log).serve(mailbox).await;
             }
         }
     }

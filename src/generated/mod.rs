@@ -3,8 +3,11 @@
 
 #[path = "catalog.rs"]
 mod catalog_file;
+#[path = "groups.rs"]
+mod groups_file;
 #[path = "storage.rs"]
 mod storage_file;
 
 pub(crate) use catalog_file::catalog;
+pub(crate) use groups_file::groups;
 pub(crate) use storage_file::storage;

@@ -16,8 +16,18 @@ impl ApiKey {
     pub const PRODUCE: Self = Self(0);
     /// Reads records.
     pub const FETCH: Self = Self(1);
+    /// Stores where a group has got to.
+    pub const OFFSET_COMMIT: Self = Self(2);
     /// Lists topics and their partition counts.
     pub const METADATA: Self = Self(3);
+    /// Asks where a group has got to.
+    pub const OFFSET_FETCH: Self = Self(4);
+    /// Keeps a member in its group.
+    pub const HEARTBEAT: Self = Self(5);
+    /// Joins a group, or joins it again, and gets partitions.
+    pub const JOIN_GROUP: Self = Self(6);
+    /// Leaves a group.
+    pub const LEAVE_GROUP: Self = Self(7);
     /// Opens a connection, and tells the native protocol from others on the same port.
     pub const HELLO: Self = Self(1000);
     /// Finds a partition's start, its end, or the offset of a time.

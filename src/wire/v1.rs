@@ -10,6 +10,11 @@ requests! {
     Produce = PRODUCE 1 -> Produced;
     Fetch = FETCH 1 -> Fetched;
     Metadata = METADATA 1 -> TopicSizes;
+    OffsetCommit = OFFSET_COMMIT 1 -> Done;
+    OffsetFetch = OFFSET_FETCH 1 -> Committed;
+    JoinGroup = JOIN_GROUP 1 -> Joined;
+    Heartbeat = HEARTBEAT 1 -> Done;
+    LeaveGroup = LEAVE_GROUP 1 -> Done;
 }
 
 messages! {
@@ -60,6 +65,71 @@ messages! {
         name: Option<Name>,
         /// 0 with an error.
         partition_count: i32,
+    }
+
+    /// Stores a group's offset in one partition, whoever asks.
+    OffsetCommit {
+        /// Created if it is missing.
+        group: Name,
+        /// Must exist.
+        topic: Name,
+        /// Counts from 0.
+        partition: i32,
+        /// The next offset to read.
+        offset: i64,
+    }
+    /// Asks for a group's offset in one partition.
+    OffsetFetch {
+        /// Need not exist.
+        group: Name,
+        /// Must exist.
+        topic: Name,
+        /// Counts from 0.
+        partition: i32,
+    }
+    /// The answer to [`OffsetFetch`].
+    Committed {
+        /// Having no offset is no error.
+        error: ErrorCode,
+        /// The next offset to read, or -1.
+        offset: i64,
+    }
+    /// Joins a group, and gives up the partitions that the answer no longer lists.
+    JoinGroup {
+        /// Created if it is missing.
+        group: Name,
+        /// The client's own choice, unique in the group.
+        member: Name,
+        /// These must exist, and be the same for every member.
+        topics: Vec<Name>,
+    }
+    /// The answer to [`JoinGroup`].
+    Joined {
+        /// With an error there are no partitions.
+        error: ErrorCode,
+        /// Rises whenever the group is divided anew. -1 with an error.
+        generation: i32,
+        /// Each stands for that partition of every topic that has it.
+        partitions: Vec<i32>,
+    }
+    /// Keeps a member in its group, and learns whether it must join again.
+    Heartbeat {
+        /// The group.
+        group: Name,
+        /// The member.
+        member: Name,
+    }
+    /// Leaves a group, and gives up all partitions.
+    LeaveGroup {
+        /// The group.
+        group: Name,
+        /// The member.
+        member: Name,
+    }
+    /// An answer with nothing but an error code.
+    Done {
+        /// How it went.
+        error: ErrorCode,
     }
 }
 

@@ -20,6 +20,11 @@ requests! {
     Fetch = FETCH 2 -> Fetched;
     Metadata = METADATA 2 -> Topics;
     ListOffsets = LIST_OFFSETS 2 -> Offsets;
+    OffsetCommit = OFFSET_COMMIT 2 -> Offsets;
+    OffsetFetch = OFFSET_FETCH 2 -> Offsets;
+    JoinGroup = JOIN_GROUP 2 -> Joined;
+    Heartbeat = HEARTBEAT 2 -> Status;
+    LeaveGroup = LEAVE_GROUP 2 -> Status;
 }
 
 messages! {
@@ -57,7 +62,7 @@ messages! {
         /// Exactly one record batch. Its header has the producer's id and sequence.
         batch: Bytes,
     }
-    /// The answer to [`Produce`] and [`ListOffsets`].
+    /// The answer to [`Produce`], [`ListOffsets`], [`OffsetCommit`] and [`OffsetFetch`].
     Offsets {
         /// For the request as a whole.
         status: Status,
@@ -146,6 +151,60 @@ messages! {
     ListOffsets {
         /// Each position is milliseconds since the Unix epoch, [`TIME_LATEST`] or [`TIME_EARLIEST`].
         topics: Vec<TopicPositions>,
+    }
+
+    /// Stores a group's offsets. Each partition succeeds or fails by itself.
+    OffsetCommit {
+        /// Created if it is missing.
+        group: Name,
+        /// A member may commit the partitions that it holds. Null may commit those that none holds.
+        member: Option<Name>,
+        /// From the member's latest [`Joined`]. Ignored without a member.
+        generation: i32,
+        /// Each position is the next offset to read.
+        topics: Vec<TopicPositions>,
+    }
+    /// Asks for a group's offsets. A partition without one gets -1, which is no error.
+    OffsetFetch {
+        /// Need not exist.
+        group: Name,
+        /// The positions are ignored.
+        topics: Vec<TopicPositions>,
+    }
+    /// Joins a group, and gives up the partitions that the answer no longer lists. So a member
+    /// stops reading and commits before it joins again.
+    JoinGroup {
+        /// Created if it is missing.
+        group: Name,
+        /// The client's own choice, unique in the group.
+        member: Name,
+        /// How long the member may be silent before it is put out.
+        session_timeout_ms: i32,
+        /// A topic that does not exist yet is divided when it appears.
+        topics: Vec<Name>,
+    }
+    /// The answer to [`JoinGroup`].
+    Joined {
+        /// For the request as a whole.
+        status: Status,
+        /// Rises whenever the group is divided anew.
+        generation: i32,
+        /// The member's partitions. Each position is the committed offset, or -1.
+        topics: Vec<TopicPositions>,
+    }
+    /// Keeps a member in its group, and learns whether it must join again.
+    Heartbeat {
+        /// The group.
+        group: Name,
+        /// The member.
+        member: Name,
+    }
+    /// Leaves a group, and gives up all partitions.
+    LeaveGroup {
+        /// The group.
+        group: Name,
+        /// The member.
+        member: Name,
     }
 }
 

@@ -72,12 +72,17 @@ impl Server {
             BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
             self.process = Some(process);
             let addresses = line.trim().strip_prefix("listening on ");
-            if let Some((address, http)) = addresses.and_then(|text| text.split_once(", http on ")) {
+            if let Some((address, http)) = addresses.and_then(|text| text.split_once(", http on "))
+            {
                 (self.address, self.http_address) = (address.to_owned(), http.to_owned());
                 return;
             }
             self.kill();
-            assert!(std::net::TcpListener::bind(&self.address).is_err() || std::net::TcpListener::bind(&self.http_address).is_err(), "the broker did not start");
+            assert!(
+                std::net::TcpListener::bind(&self.address).is_err()
+                    || std::net::TcpListener::bind(&self.http_address).is_err(),
+                "the broker did not start"
+            );
             std::thread::sleep(Duration::from_millis(100));
         }
         panic!("the broker's ports stayed taken");
@@ -109,7 +114,8 @@ impl Server {
     /// Sends `body` as JSON to a path below `/api`, and returns the status and the reply's text.
     pub fn request(&self, method: &str, path: &str, body: impl AsRef<[u8]>) -> (u16, String) {
         let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
-        let agent: ureq::Agent = config.timeout_global(Some(Duration::from_secs(60))).build().into();
+        let agent: ureq::Agent =
+            config.timeout_global(Some(Duration::from_secs(60))).build().into();
         let request = ureq::http::Request::builder()
             .method(method)
             .uri(format!("http://{}/api{path}", self.http_address))
@@ -121,7 +127,11 @@ impl Server {
 
     /// Like [`Self::request`], with JSON both ways. Null stands for no body.
     pub fn rest(&self, method: &str, path: &str, body: Value) -> (u16, Value) {
-        let (status, text) = self.request(method, path, if body.is_null() { String::new() } else { body.to_string() });
+        let (status, text) = self.request(
+            method,
+            path,
+            if body.is_null() { String::new() } else { body.to_string() },
+        );
         (status, if text.is_empty() { Value::Null } else { serde_json::from_str(&text).unwrap() })
     }
 

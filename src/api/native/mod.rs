@@ -1,5 +1,6 @@
 //! The native protocol: which request a frame is, and who serves it.
 
+mod groups;
 mod status;
 mod v1;
 mod v2;
@@ -8,6 +9,7 @@ use std::cell::RefCell;
 
 use bytes::{Buf, Bytes};
 
+use self::groups::done;
 use super::connection::{Framing, Outbox, Protocol};
 use crate::broker::{Appending, Broker, RequestMemory};
 use crate::runtime::Reservation;
@@ -76,6 +78,7 @@ impl<'a> Native<'a> {
     }
 
     async fn answer_query(&self, to: Replier<'_>, payload: Result<Bytes, Status>) {
+        let broker = self.broker;
         match (to.header.key, to.header.version) {
             (ApiKey::PRODUCE, 0 | 1) => {
                 to.reply::<wire::v1::Produced>(Err(payload.err().unwrap_or_default()))
@@ -98,6 +101,36 @@ impl<'a> Native<'a> {
             (ApiKey::HELLO, 2) => to.serve(payload, async |r| Ok(v2::welcome(r))).await,
             (ApiKey::LIST_OFFSETS, 2) => {
                 to.serve(payload, async |r| self.list_offsets(r).await).await
+            }
+            (ApiKey::OFFSET_COMMIT, 0 | 1) => to.serve(payload, |r| self.commit_v1(r)).await,
+            (ApiKey::OFFSET_COMMIT, 2) => to.serve(payload, |r| self.commit_v2(r)).await,
+            (ApiKey::OFFSET_FETCH, 0 | 1) => to.serve(payload, |r| self.committed_v1(r)).await,
+            (ApiKey::OFFSET_FETCH, 2) => to.serve(payload, |r| self.committed_v2(r)).await,
+            (ApiKey::JOIN_GROUP, 0 | 1) => to.serve(payload, |r| self.join_v1(r)).await,
+            (ApiKey::JOIN_GROUP, 2) => to.serve(payload, |r| self.join_v2(r)).await,
+            (ApiKey::HEARTBEAT, 0 | 1) => {
+                let handler = async |r: wire::v1::Heartbeat| {
+                    done(broker.heartbeat(&r.group, &r.member).await)
+                };
+                to.serve(payload, handler).await;
+            }
+            (ApiKey::HEARTBEAT, 2) => {
+                let handler = async |r: wire::v2::Heartbeat| {
+                    done(broker.heartbeat(&r.group, &r.member).await)
+                };
+                to.serve(payload, handler).await;
+            }
+            (ApiKey::LEAVE_GROUP, 0 | 1) => {
+                let handler = async |r: wire::v1::LeaveGroup| {
+                    done(broker.leave_group(&r.group, &r.member).await)
+                };
+                to.serve(payload, handler).await;
+            }
+            (ApiKey::LEAVE_GROUP, 2) => {
+                let handler = async |r: wire::v2::LeaveGroup| {
+                    done(broker.leave_group(&r.group, &r.member).await)
+                };
+                to.serve(payload, handler).await;
             }
             (ApiKey(key), version) => {
                 let cause =

@@ -1,7 +1,7 @@
 //! Which error code each failure gets.
 
 use super::Refusal;
-use crate::broker::BrokerError;
+use crate::broker::{BrokerError, GroupError};
 use crate::wire::{ErrorCode, Malformed, Status};
 
 /// The most text that the errors of one reply have together.
@@ -44,6 +44,12 @@ impl From<&BrokerError> for ErrorCode {
             | InvalidReplicationFactor { .. }
             | InvalidConfig(_)
             | InvalidBatch(_) => ErrorCode::INVALID_MESSAGE,
+            Group(GroupError::UnknownMember | GroupError::UnknownGroup(_)) => {
+                ErrorCode::UNKNOWN_MEMBER
+            }
+            Group(GroupError::Rejoin | GroupError::NotOwner) => ErrorCode::REJOIN_GROUP,
+            Group(GroupError::Full) => ErrorCode::STORAGE_FULL,
+            Group(_) => ErrorCode::INVALID_MESSAGE,
             BatchTooLarge { .. } => ErrorCode::INVALID_MESSAGE_SIZE,
             Sequence(_) => ErrorCode::OUT_OF_SEQUENCE,
             OffsetOutOfRange { .. } => ErrorCode::OFFSET_OUT_OF_RANGE,

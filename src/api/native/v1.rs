@@ -161,3 +161,21 @@ impl Refusal for v1::TopicSizes {
         Self { error: status.code, topics: vec![v1::TopicSize::default()] }
     }
 }
+
+impl Refusal for v1::Done {
+    fn refusal(status: Status) -> Self {
+        Self { error: status.code }
+    }
+}
+
+impl Refusal for v1::Committed {
+    fn refusal(status: Status) -> Self {
+        Self { error: status.code, offset: -1 }
+    }
+}
+
+impl Refusal for v1::Joined {
+    fn refusal(status: Status) -> Self {
+        Self { error: status.code, generation: -1, partitions: Vec::new() }
+    }
+}

@@ -40,6 +40,22 @@ pub(super) fn offsets(outcomes: impl IntoIterator<Item = Result<i64, BrokerError
     }
 }
 
+/// Has `serve` find an offset for each partition that exists. The others keep their errors.
+pub(super) async fn offsets_of_known(
+    resolved: Vec<(Result<PartitionRef, BrokerError>, i64)>,
+    serve: impl AsyncFnOnce(
+        Vec<(PartitionRef, i64)>,
+    ) -> Result<Vec<Result<i64, BrokerError>>, BrokerError>,
+) -> Result<v2::Offsets, Status> {
+    let known =
+        resolved.iter().filter_map(|(partition, at)| Some((*partition.as_ref().ok()?, *at)));
+    let mut found = serve(known.collect()).await?.into_iter();
+    Ok(offsets(resolved.into_iter().filter_map(|(partition, _)| match partition {
+        Ok(_) => found.next(),
+        Err(error) => Some(Err(error)),
+    })))
+}
+
 impl Native<'_> {
     pub(super) async fn produce_v2(&self, payload: Bytes) -> Result<Appends, Status> {
         // More than this cannot all be batches, and their errors would dwarf the request.
@@ -124,20 +140,16 @@ impl Native<'_> {
         &self,
         request: v2::ListOffsets,
     ) -> Result<v2::Offsets, Status> {
-        let resolved = self.resolve(&request.topics);
         let query = |at| match at {
             v2::TIME_LATEST => OffsetQuery::End,
             v2::TIME_EARLIEST => OffsetQuery::Start,
             time_ms => OffsetQuery::Time(time_ms),
         };
-        let known = resolved
-            .iter()
-            .filter_map(|(partition, at)| Some((*partition.as_ref().ok()?, query(*at))));
-        let mut found = self.broker.find_offsets(known.collect()).await?.into_iter();
-        Ok(offsets(resolved.into_iter().filter_map(|(partition, _)| match partition {
-            Ok(_) => found.next(),
-            Err(error) => Some(Err(error)),
-        })))
+        offsets_of_known(self.resolve(&request.topics), async |known| {
+            let queries = known.into_iter().map(|(partition, at)| (partition, query(at)));
+            self.broker.find_offsets(queries.collect()).await
+        })
+        .await
     }
 
     /// The catalog, once there is memory for a reply that lists all its topics.
@@ -192,4 +204,4 @@ macro_rules! refusals {
         }
     )*};
 }
-refusals!(v2::Welcome, v2::Offsets, v2::Fetched, v2::Topics);
+refusals!(v2::Welcome, v2::Offsets, v2::Fetched, v2::Topics, v2::Joined);

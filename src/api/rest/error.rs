@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
-use crate::broker::BrokerError;
+use crate::broker::{BrokerError, GroupError};
 
 /// A message can quote the client's input, which can be megabytes.
 const MESSAGE_BYTES_MAX: usize = 1000;
@@ -65,6 +65,10 @@ impl From<BrokerError> for ApiError {
             | InvalidBatch(_)
             | Sequence(_)
             | OffsetOutOfRange { .. } => StatusCode::BAD_REQUEST,
+            Group(GroupError::UnknownGroup(_)) => StatusCode::NOT_FOUND,
+            Group(GroupError::NotEmpty(_)) => StatusCode::CONFLICT,
+            Group(GroupError::Full) => StatusCode::INSUFFICIENT_STORAGE,
+            Group(_) => StatusCode::BAD_REQUEST,
             BatchTooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             StorageFull => StatusCode::INSUFFICIENT_STORAGE,
             DamagedRecords { .. } | Storage(_) => StatusCode::INTERNAL_SERVER_ERROR,

@@ -1,0 +1,204 @@
+//! What operators ask about groups, and do to them.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::coordinator::Visit;
+use super::requests::{TopicPartitions, by_topic};
+use super::{GroupError, GroupState};
+use crate::broker::error::Result;
+use crate::broker::shard::Shard;
+use crate::broker::{Broker, BrokerError, OffsetQuery, PartitionRef, PartitionStatus, Topic};
+
+/// A group at one moment.
+#[derive(Clone, Debug)]
+pub struct GroupDescription {
+    /// Its id.
+    pub id: Arc<str>,
+    /// What it is doing.
+    pub state: GroupState,
+    /// Rises whenever the group is divided anew.
+    pub generation: i32,
+    /// By id.
+    pub members: Vec<MemberDescription>,
+    /// Each partition that has a committed offset or is held by a member.
+    pub offsets: Vec<GroupOffset>,
+}
+
+/// One member of a group.
+#[derive(Clone, Debug)]
+pub struct MemberDescription {
+    /// Its id.
+    pub id: Arc<str>,
+    /// The partitions that it holds.
+    pub topics: Vec<TopicPartitions<()>>,
+}
+
+/// How far a group has got in one partition.
+#[derive(Clone, Debug)]
+pub struct GroupOffset {
+    /// The topic.
+    pub topic: Arc<Topic>,
+    /// The partition.
+    pub partition: u32,
+    /// The next offset that the group will read, if it has committed one.
+    pub committed: Option<i64>,
+    /// The partition's extent.
+    pub status: PartitionStatus,
+}
+
+impl GroupOffset {
+    /// How many stored offsets the group has yet to read.
+    pub fn lag(&self) -> i64 {
+        let position = self.committed.unwrap_or(0).max(self.status.start_offset);
+        (self.status.end_offset - position).max(0)
+    }
+}
+
+/// Where to move a group's offset.
+#[derive(Clone, Copy, Debug)]
+pub enum OffsetReset {
+    /// To the start, the end or a time.
+    Query(OffsetQuery),
+    /// To this offset, which must be in the partition or at its end.
+    Offset(i64),
+}
+
+impl Broker {
+    /// The id of every group that has members or offsets, in order.
+    pub async fn group_ids(&self) -> Result<Vec<Arc<str>>> {
+        let mut ids = self.map_groups(|id, _| id.clone()).await?;
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// A group's members, offsets and lag.
+    pub async fn describe_group(&self, id: &str) -> Result<GroupDescription> {
+        let owned_id: Arc<str> = id.into();
+        let describe = move |visit: &mut Visit<'_>| {
+            check_exists(&owned_id, visit)?;
+            Ok(describe(&owned_id, visit))
+        };
+        let mut group = self.visit_group(id, describe).await?;
+        self.fill_in_statuses(group.offsets.iter_mut().collect()).await?;
+        Ok(group)
+    }
+
+    /// Like [`Self::describe_group`], for all groups, in order.
+    pub async fn describe_groups(&self) -> Result<Vec<GroupDescription>> {
+        let mut groups = self.map_groups(describe).await?;
+        groups.sort_unstable_by(|left, right| left.id.cmp(&right.id));
+        self.fill_in_statuses(groups.iter_mut().flat_map(|group| &mut group.offsets).collect())
+            .await?;
+        Ok(groups)
+    }
+
+    /// Deletes a group that has no members, with its offsets.
+    pub async fn delete_group(&self, id: &str) -> Result<()> {
+        let owned_id = id.to_owned();
+        self.visit_group(id, move |visit| {
+            check_exists(&owned_id, visit)?;
+            check_empty(visit)?;
+            visit.delete_offsets(|_| true);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Moves the offsets of a group that has no members, and returns where to. It creates the
+    /// group if need be. If any partition cannot be moved, none is.
+    pub async fn reset_offsets(
+        &self,
+        id: &str,
+        partitions: Vec<PartitionRef>,
+        to: OffsetReset,
+    ) -> Result<Vec<i64>> {
+        let offsets: Vec<i64> = match to {
+            OffsetReset::Query(query) => {
+                let queries = partitions.iter().map(|&partition| (partition, query)).collect();
+                self.find_offsets(queries).await?.into_iter().collect::<Result<_>>()?
+            }
+            OffsetReset::Offset(offset) => {
+                let statuses = self.partition_statuses(partitions.clone()).await?;
+                statuses.iter().try_for_each(|status| BrokerError::check_offset(offset, status))?;
+                vec![offset; partitions.len()]
+            }
+        };
+        self.visit_group(id, move |visit| {
+            check_empty(visit)?;
+            if visit.is_full
+                && partitions.iter().any(|partition| !visit.offsets().contains_key(&partition.key))
+            {
+                return Err(GroupError::Full.into());
+            }
+            partitions
+                .iter()
+                .zip(&offsets)
+                .try_for_each(|(partition, &offset)| visit.commit(partition.key, offset))?;
+            Ok(offsets)
+        })
+        .await
+    }
+
+    async fn map_groups<T: Send + 'static>(
+        &self,
+        map: fn(&Arc<str>, &Visit<'_>) -> T,
+    ) -> Result<Vec<T>> {
+        let job = async move |shard: Rc<Shard>| {
+            let mut mapped = Vec::new();
+            let visited = shard.visit_all_groups(|id, visit| {
+                mapped.extend(check_exists(id, visit).ok().map(|()| map(id, visit)));
+            });
+            visited.await.map(|()| mapped)
+        };
+        let by_shard = self.ask_all(job).await?.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(by_shard.into_iter().flatten().collect())
+    }
+
+    async fn fill_in_statuses(&self, offsets: Vec<&mut GroupOffset>) -> Result<()> {
+        let partitions =
+            offsets.iter().map(|offset| offset.topic.partition(offset.partition as i32));
+        let statuses = self.partition_statuses(partitions.collect::<Result<_>>()?).await?;
+        offsets.into_iter().zip(statuses).for_each(|(offset, status)| offset.status = status);
+        Ok(())
+    }
+}
+
+fn check_exists(id: &str, visit: &Visit<'_>) -> Result<(), GroupError> {
+    let exists = !visit.membership.members().is_empty() || !visit.offsets().is_empty();
+    exists.then_some(()).ok_or_else(|| GroupError::UnknownGroup(id.to_owned()))
+}
+
+fn check_empty(visit: &Visit<'_>) -> Result<(), GroupError> {
+    match visit.membership.members().len() {
+        0 => Ok(()),
+        count => Err(GroupError::NotEmpty(count)),
+    }
+}
+
+/// All but the partitions' extents, which other shards know.
+fn describe(id: &Arc<str>, visit: &Visit<'_>) -> GroupDescription {
+    let members = visit.membership.members();
+    let held = members.values().flat_map(|member| &member.held);
+    let offsets =
+        held.chain(visit.offsets().keys()).collect::<BTreeSet<_>>().into_iter().filter_map(|key| {
+            Some(GroupOffset {
+                topic: visit.catalog.topic_by_id(key.topic)?.clone(),
+                partition: key.partition,
+                committed: visit.offsets().get(key).copied(),
+                status: PartitionStatus::default(),
+            })
+        });
+    let members = members.iter().map(|(id, member)| MemberDescription {
+        id: id.clone(),
+        topics: by_topic(visit.catalog, &member.held, |_| ()),
+    });
+    GroupDescription {
+        id: id.clone(),
+        state: visit.membership.state(),
+        generation: visit.membership.generation,
+        members: members.collect(),
+        offsets: offsets.collect(),
+    }
+}
