@@ -4,10 +4,12 @@ mod common;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::process::Stdio;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use common::Server;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
 
 const RECORDS: &str = "/topics/t/records";
@@ -279,6 +281,33 @@ fn a_full_disk_is_reported_for_each_record() {
 }
 
 #[test]
+fn a_failed_disk_leaves_a_write_in_doubt_and_the_broker_down() {
+    // SAFETY: no handler is installed. The broker inherits this, and gets an error instead.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let mut server = Server::start(&[]);
+    server.kill();
+    (server.address, server.http_address) = ("127.0.0.1:0".into(), "127.0.0.1:0".into());
+    // The limit on file size would also hit a log that the test's output goes to.
+    let process = server.serve_command().stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+    let mut process = scopeguard::guard(process.unwrap(), |mut process| {
+        process.kill().and_then(|()| process.wait()).unwrap();
+    });
+    let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    server.http_address = line.rsplit(' ').next().unwrap().to_owned();
+    server.create_topic("t", 1);
+    let limit = Rlimit { current: Some(4096), maximum: Some(4096) };
+    prlimit(Some(Pid::from_child(&process)), Resource::Fsize, limit).unwrap();
+
+    let (status, reply) = server.rest("POST", RECORDS, json!([{"value": "v"}]));
+    assert_eq!(reply["records"], json!([{"partition": 0, "stored": "unknown"}]));
+    assert_error((status, reply.to_string()), 500, "cannot write");
+    let (status, health) = server.rest("GET", "/broker/health", Value::Null);
+    assert_eq!((status, &health["status"]), (503, &json!("DOWN")));
+    assert_eq!(health["broker"], "DISCONNECTED");
+    assert_eq!(server.request("GET", "/actuator/health", "").0, 503);
+}
+
+#[test]
 fn every_refusal_names_its_cause() {
     let server = Server::start(&["--auto-create-topics", "false"]);
     server.create_topic("t", 2);
@@ -325,6 +354,8 @@ fn every_refusal_names_its_cause() {
         assert_error(server.request(method, path, body), status, cause);
     }
     assert_error(server.request("POST", RECORDS, b"[{\"value\":\"\xe9\"}]"), 400, "UTF-8");
+    let headers = format!("X: {}\r\n", "x".repeat(33 << 10));
+    assert_eq!(Raw::post(&server, &headers, "").reply().0, 431);
     assert_eq!(get(&server, "/topics"), json!(["t"]));
 }
 

@@ -125,6 +125,7 @@ async fn converse(
 fn protocol() -> http1::Builder {
     let mut protocol = http1::Builder::new();
     protocol.timer(TokioTimer::new()).header_read_timeout(HEADERS_PATIENCE);
+    protocol.max_header_size(BUFFER_BYTES_MAX);
     // A client that has only stopped sending still gets its reply.
     protocol.half_close(true);
     // Vectored writes send a reply from its own buffer, which holds its reservation.
