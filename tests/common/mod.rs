@@ -1,6 +1,8 @@
 //! A real broker process for tests, on free loopback ports and a data directory of its own.
 #![allow(dead_code, reason = "each test program uses a part")]
 
+pub mod client;
+
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -22,6 +24,19 @@ pub fn streamflow() -> Command {
         command.env_remove(name);
     }
     command
+}
+
+/// A value for `--cores`: two, so that requests cross cores, unless there is only one.
+pub fn two_cores() -> &'static str {
+    if std::thread::available_parallelism().unwrap().get() > 1 { "2" } else { "1" }
+}
+
+/// Waits for a broker to start, and returns its native and HTTP addresses. `None` if it exits.
+pub fn await_addresses(process: &mut Child) -> Option<(String, String)> {
+    let mut line = String::new();
+    BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    let (address, http) = line.trim().strip_prefix("listening on ")?.split_once(", http on ")?;
+    Some((address.to_owned(), http.to_owned()))
 }
 
 pub struct Server {
@@ -46,12 +61,36 @@ impl Server {
         server
     }
 
+    /// A broker with one core and the least memory that is allowed.
+    pub fn smallest() -> Self {
+        Self::start(&["--cores", "1", "--memory", "128MiB"])
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.directory.path().join("data")
     }
 
     pub fn pid(&self) -> u32 {
         self.process.as_ref().expect("the broker is running").id()
+    }
+
+    /// A connection to the native protocol.
+    pub fn connect(&self) -> client::Client {
+        client::Client::connect(&self.address)
+    }
+
+    /// The most memory that the broker has had resident since it started.
+    pub fn peak_memory_bytes(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
+    /// Fails if the broker has ever used more memory than [`Self::smallest`] is given.
+    #[track_caller]
+    pub fn assert_within_least_memory(&self) {
+        let peak_bytes = self.peak_memory_bytes();
+        assert!(peak_bytes <= 128 << 20, "the broker has used {} MiB", peak_bytes >> 20);
     }
 
     /// The command that [`Self::restart`] runs.
@@ -68,13 +107,10 @@ impl Server {
         // Another test's connection can hold one of the ports for a moment.
         for _ in 0..50 {
             let mut process = self.serve_command().stdout(Stdio::piped()).spawn().unwrap();
-            let mut line = String::new();
-            BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
+            let addresses = await_addresses(&mut process);
             self.process = Some(process);
-            let addresses = line.trim().strip_prefix("listening on ");
-            if let Some((address, http)) = addresses.and_then(|text| text.split_once(", http on "))
-            {
-                (self.address, self.http_address) = (address.to_owned(), http.to_owned());
+            if let Some(addresses) = addresses {
+                (self.address, self.http_address) = addresses;
                 return;
             }
             self.kill();
