@@ -66,6 +66,9 @@ impl Appends {
             Ok(_) if size_bytes > size_bytes_max => {
                 self.refuse(BrokerError::BatchTooLarge { size_bytes, size_bytes_max });
             }
+            Ok(_) if topic.config.compacts && !batch.all_keyed() => {
+                self.refuse(BrokerError::KeyRequired)
+            }
             Ok(partition) => {
                 self.accepted.push(Append { slot: self.outcomes.len(), partition, batch });
                 self.outcomes.push(Err(BrokerError::ShuttingDown));

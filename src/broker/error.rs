@@ -69,6 +69,9 @@ pub enum BrokerError {
         /// The limit.
         size_bytes_max: usize,
     },
+    /// Compaction could not tell what replaces such a record.
+    #[error("the topic is compacted, so every record needs a key")]
+    KeyRequired,
     /// The batch is out of its producer's order. Nothing was stored.
     #[error(transparent)]
     Sequence(#[from] SequenceError),

@@ -49,6 +49,16 @@ pub(super) fn answer_channel<T>() -> (oneshot::Sender<T>, Answer<T>) {
     (sender, receiver.map(|outcome| outcome.map_err(|_| BrokerError::ShuttingDown)))
 }
 
+/// Puts the results from several shards back into the order of their indexes.
+pub(super) async fn gather<T>(answers: Vec<Answer<Vec<(usize, T)>>>) -> Result<Vec<T>> {
+    let mut results = Vec::new();
+    for answer in answers {
+        results.extend(answer.await?);
+    }
+    results.sort_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}
+
 impl Broker {
     /// What the broker was started with.
     pub fn settings(&self) -> &Settings {

@@ -6,6 +6,7 @@
 
 mod append;
 mod catalog;
+mod cleanup;
 mod config;
 mod controller;
 mod error;

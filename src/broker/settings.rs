@@ -1,6 +1,7 @@
 //! What a broker is started with, and how its memory is divided.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::runtime::Budget;
 use crate::storage::{self, LogGroup};
@@ -83,6 +84,8 @@ impl Settings {
                 tail_bytes: TAIL_BYTES_MAX.min(percent(8)),
                 index_cache_bytes: percent(4),
                 read_cache_bytes: percent(3),
+                rewrite_bytes: percent(7).min(SEGMENT_BYTES_MAX * 5 / 4),
+                cleaning_delay: Duration::from_secs(10),
                 producers_max: percent(3) / PRODUCER_BYTES,
                 // Room for each shard to finish what it has accepted, and then to rewrite.
                 disk_reserve_bytes: (4 * segment_bytes * shard_count) as u64,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, Notify, mpsc};
 
 use super::append::{ShardAppend, Unacknowledged};
+use super::cleanup::Policies;
 use super::error::Result;
 use super::groups::Coordinator;
 use super::handle::Shared;
@@ -79,6 +80,7 @@ impl Shard {
         let mut changes = self.shared.catalog_changed.subscribe();
         let mut deleted_count = self.drop_deleted_topics(0);
         self.totals.set(self.stored_totals());
+        self.log.start_cleaning(Policies(self.shared.clone()));
         runtime::spawn(self.clone().sweep_groups());
         let shard = self.clone();
         runtime::spawn(async move {

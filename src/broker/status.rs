@@ -4,6 +4,7 @@ use std::ops::Add;
 use std::rc::Rc;
 
 use super::error::Result;
+use super::handle::gather;
 use super::shard::Shard;
 use super::{Broker, PartitionRef, PartitionStatus};
 use crate::runtime;
@@ -62,12 +63,7 @@ impl Broker {
                 results
             })
         };
-        let mut results = Vec::new();
-        for answer in parts.into_iter().map(ask).collect::<Vec<_>>() {
-            results.extend(answer.await?);
-        }
-        results.sort_by_key(|(index, _)| *index);
-        Ok(results.into_iter().map(|(_, result)| result).collect())
+        gather(parts.into_iter().map(ask).collect()).await
     }
 
     /// The extent of each partition, in order.

@@ -72,6 +72,7 @@ fn broker_settings(given: &ServeSettings, cpu_count: usize) -> anyhow::Result<Se
     );
     let mut settings = Settings::new(core_count, memory_bytes)?;
     settings.auto_create_topics = given.auto_create_topics;
+    settings.storage.cleaning_delay = given.cleaning_delay;
     if let Some(reserve) = given.disk_reserve {
         settings.storage.disk_reserve_bytes = reserve.as_u64();
     }

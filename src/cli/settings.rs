@@ -3,6 +3,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use bytesize::ByteSize;
@@ -37,6 +38,11 @@ pub(super) struct ServeSettings {
     #[arg(long, env = "STREAMFLOW_DISK_RESERVE", value_name = "SIZE")]
     pub(super) disk_reserve: Option<ByteSize>,
 
+    /// How long data rests before it is regrouped or compacted
+    #[arg(long, env = "STREAMFLOW_CLEANING_DELAY", value_name = "TIME", default_value = "10s")]
+    #[arg(value_parser = cleaning_delay)]
+    pub(super) cleaning_delay: Duration,
+
     /// Create a topic, with 3 partitions, when it is first written to
     #[arg(
         long,
@@ -57,6 +63,13 @@ pub(super) struct ServeSettings {
     /// A TOML file with any of these settings, under the names of their flags
     #[arg(long, env = "STREAMFLOW_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+}
+
+fn cleaning_delay(text: &str) -> anyhow::Result<Duration> {
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
+    Some(humantime::parse_duration(text)?)
+        .filter(|delay| allowed.contains(delay))
+        .context("it must be from 10ms to 24h")
 }
 
 fn address(text: &str) -> anyhow::Result<SocketAddr> {

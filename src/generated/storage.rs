@@ -519,10 +519,10 @@ pub mod storage {
     // struct Partition, aligned to 8
     #[repr(transparent)]
     #[derive(Clone, Copy, PartialEq)]
-    pub struct Partition(pub [u8; 72]);
+    pub struct Partition(pub [u8; 88]);
     impl Default for Partition {
         fn default() -> Self {
-            Self([0; 72])
+            Self([0; 88])
         }
     }
     impl ::core::fmt::Debug for Partition {
@@ -534,6 +534,8 @@ pub mod storage {
                 .field("compacted_offset", &self.compacted_offset())
                 .field("size_bytes", &self.size_bytes())
                 .field("compacted_bytes", &self.compacted_bytes())
+                .field("horizon_offset", &self.horizon_offset())
+                .field("horizon_ms", &self.horizon_ms())
                 .field("first_order", &self.first_order())
                 .field("last_order", &self.last_order())
                 .field("producer_batch_count", &self.producer_batch_count())
@@ -595,19 +597,23 @@ pub mod storage {
             compacted_offset: i64,
             size_bytes: u64,
             compacted_bytes: u64,
+            horizon_offset: i64,
+            horizon_ms: i64,
             first_order: u64,
             last_order: u64,
             producer_batch_count: u32,
             group: u8,
             forgot_producers: bool,
         ) -> Self {
-            let mut s = Self([0; 72]);
+            let mut s = Self([0; 88]);
             s.set_key(key);
             s.set_start_offset(start_offset);
             s.set_next_offset(next_offset);
             s.set_compacted_offset(compacted_offset);
             s.set_size_bytes(size_bytes);
             s.set_compacted_bytes(compacted_bytes);
+            s.set_horizon_offset(horizon_offset);
+            s.set_horizon_ms(horizon_ms);
             s.set_first_order(first_order);
             s.set_last_order(last_order);
             s.set_producer_batch_count(producer_batch_count);
@@ -778,6 +784,66 @@ pub mod storage {
             }
         }
 
+        pub fn horizon_offset(&self) -> i64 {
+            let mut mem =
+                ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+            // Safety:
+            // Created from a valid Table for this object
+            // Which contains a valid value in this slot
+            ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+                ::core::ptr::copy_nonoverlapping(
+                    self.0[48..].as_ptr(),
+                    mem.as_mut_ptr() as *mut u8,
+                    ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+                );
+                mem.assume_init()
+            })
+        }
+
+        pub fn set_horizon_offset(&mut self, x: i64) {
+            let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+            // Safety:
+            // Created from a valid Table for this object
+            // Which contains a valid value in this slot
+            unsafe {
+                ::core::ptr::copy_nonoverlapping(
+                    &x_le as *const _ as *const u8,
+                    self.0[48..].as_mut_ptr(),
+                    ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+                );
+            }
+        }
+
+        pub fn horizon_ms(&self) -> i64 {
+            let mut mem =
+                ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+            // Safety:
+            // Created from a valid Table for this object
+            // Which contains a valid value in this slot
+            ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+                ::core::ptr::copy_nonoverlapping(
+                    self.0[56..].as_ptr(),
+                    mem.as_mut_ptr() as *mut u8,
+                    ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+                );
+                mem.assume_init()
+            })
+        }
+
+        pub fn set_horizon_ms(&mut self, x: i64) {
+            let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+            // Safety:
+            // Created from a valid Table for this object
+            // Which contains a valid value in this slot
+            unsafe {
+                ::core::ptr::copy_nonoverlapping(
+                    &x_le as *const _ as *const u8,
+                    self.0[56..].as_mut_ptr(),
+                    ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+                );
+            }
+        }
+
         pub fn first_order(&self) -> u64 {
             let mut mem =
                 ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -786,7 +852,7 @@ pub mod storage {
             // Which contains a valid value in this slot
             ::flatbuffers::EndianScalar::from_little_endian(unsafe {
                 ::core::ptr::copy_nonoverlapping(
-                    self.0[48..].as_ptr(),
+                    self.0[64..].as_ptr(),
                     mem.as_mut_ptr() as *mut u8,
                     ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
@@ -802,7 +868,7 @@ pub mod storage {
             unsafe {
                 ::core::ptr::copy_nonoverlapping(
                     &x_le as *const _ as *const u8,
-                    self.0[48..].as_mut_ptr(),
+                    self.0[64..].as_mut_ptr(),
                     ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
             }
@@ -816,7 +882,7 @@ pub mod storage {
             // Which contains a valid value in this slot
             ::flatbuffers::EndianScalar::from_little_endian(unsafe {
                 ::core::ptr::copy_nonoverlapping(
-                    self.0[56..].as_ptr(),
+                    self.0[72..].as_ptr(),
                     mem.as_mut_ptr() as *mut u8,
                     ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
@@ -832,7 +898,7 @@ pub mod storage {
             unsafe {
                 ::core::ptr::copy_nonoverlapping(
                     &x_le as *const _ as *const u8,
-                    self.0[56..].as_mut_ptr(),
+                    self.0[72..].as_mut_ptr(),
                     ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
             }
@@ -846,7 +912,7 @@ pub mod storage {
             // Which contains a valid value in this slot
             ::flatbuffers::EndianScalar::from_little_endian(unsafe {
                 ::core::ptr::copy_nonoverlapping(
-                    self.0[64..].as_ptr(),
+                    self.0[80..].as_ptr(),
                     mem.as_mut_ptr() as *mut u8,
                     ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
@@ -862,7 +928,7 @@ pub mod storage {
             unsafe {
                 ::core::ptr::copy_nonoverlapping(
                     &x_le as *const _ as *const u8,
-                    self.0[64..].as_mut_ptr(),
+                    self.0[80..].as_mut_ptr(),
                     ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
             }
@@ -876,7 +942,7 @@ pub mod storage {
             // Which contains a valid value in this slot
             ::flatbuffers::EndianScalar::from_little_endian(unsafe {
                 ::core::ptr::copy_nonoverlapping(
-                    self.0[68..].as_ptr(),
+                    self.0[84..].as_ptr(),
                     mem.as_mut_ptr() as *mut u8,
                     ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
@@ -892,7 +958,7 @@ pub mod storage {
             unsafe {
                 ::core::ptr::copy_nonoverlapping(
                     &x_le as *const _ as *const u8,
-                    self.0[68..].as_mut_ptr(),
+                    self.0[84..].as_mut_ptr(),
                     ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
             }
@@ -906,7 +972,7 @@ pub mod storage {
             // Which contains a valid value in this slot
             ::flatbuffers::EndianScalar::from_little_endian(unsafe {
                 ::core::ptr::copy_nonoverlapping(
-                    self.0[69..].as_ptr(),
+                    self.0[85..].as_ptr(),
                     mem.as_mut_ptr() as *mut u8,
                     ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
@@ -922,7 +988,7 @@ pub mod storage {
             unsafe {
                 ::core::ptr::copy_nonoverlapping(
                     &x_le as *const _ as *const u8,
-                    self.0[69..].as_mut_ptr(),
+                    self.0[85..].as_mut_ptr(),
                     ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
                 );
             }

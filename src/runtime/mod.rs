@@ -16,6 +16,6 @@ pub use budget::{Budget, Reservation};
 pub use buffer::{BLOCK_BYTES, aligned_buffer, pad_to_block};
 pub use disk::{Disk, File, Io};
 pub use task::{
-    Pending, Priority, Task, now, random, sleep, sleep_until, spawn, spawn_background, start,
-    start_at, timeout_at, unix_time_ms, yield_now,
+    Pending, Priority, Quota, Task, now, random, sleep, sleep_until, spawn, spawn_background,
+    start, start_at, timeout_at, unix_time_ms, yield_now,
 };

@@ -141,3 +141,26 @@ pub async fn timeout_at<T>(deadline: Duration, future: impl Future<Output = T>) 
         () = sleep_until(deadline) => None,
     }
 }
+
+/// Yields each time that some amount of work has been done.
+#[derive(Debug)]
+pub struct Quota {
+    limit: usize,
+    spent: usize,
+}
+
+impl Quota {
+    /// `limit` is in whatever unit the caller counts its work in.
+    pub fn new(limit: usize) -> Self {
+        Self { limit, spent: 0 }
+    }
+
+    /// Counts some work, and yields if that reaches the limit.
+    pub async fn spend(&mut self, amount: usize) {
+        self.spent += amount;
+        if self.spent >= self.limit {
+            self.spent = 0;
+            yield_now().await;
+        }
+    }
+}

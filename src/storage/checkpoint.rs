@@ -13,7 +13,7 @@ use super::files::Files;
 use super::format::Magic;
 use super::index::IndexSummary;
 use super::key::GroupSet;
-use super::partition::{Partition, Partitions};
+use super::partition::{Horizon, Partition, Partitions};
 use super::producers::StampedBatch;
 use super::segment::{SegmentId, SegmentInfo};
 use super::{LogGroup, PartitionKey, StorageError};
@@ -153,6 +153,8 @@ impl CheckpointWriter {
             partition.compacted_offset,
             partition.size_bytes,
             partition.compacted_bytes,
+            partition.horizon.map_or(0, |horizon| horizon.offset),
+            partition.horizon.map_or(0, |horizon| horizon.time_ms),
             partition.first_order,
             partition.last_order,
             (self.producer_batches.len() - batches_before) as u32,
@@ -227,6 +229,8 @@ fn decode_partition<'a>(
         compacted_offset: stored.compacted_offset(),
         size_bytes: stored.size_bytes(),
         compacted_bytes: stored.compacted_bytes(),
+        horizon: Some(Horizon { offset: stored.horizon_offset(), time_ms: stored.horizon_ms() })
+            .filter(|horizon| horizon.offset > 0),
         first_order: stored.first_order(),
         last_order: stored.last_order(),
         ..Partition::new(LogGroup(stored.group()))

@@ -21,6 +21,7 @@ use super::{Log, LogGroup, PartitionKey, StorageError};
 use crate::runtime::{self, BLOCK_BYTES, Pending};
 
 const OPEN_FILES_MAX: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+const PAGES_PER_READ: usize = 32;
 /// The most entries that one step of a cursor returns from an open index.
 const STEP_ENTRIES_MAX: usize = 256;
 
@@ -109,6 +110,38 @@ impl IndexCache {
         let decode = |blocks: &[u8]| index::decode_directory(place, blocks, summary.page_count);
         self.load(&self.directories, segment, (place.position, summary.directory_bytes()), decode)
             .await
+    }
+
+    /// Visits a whole index in order, past the cache. If the segment is sealed meanwhile, or is
+    /// still being written, this can miss entries.
+    pub(super) async fn visit_index(
+        &self,
+        segment: &Segment,
+        mut visit: impl FnMut(&IndexEntry),
+    ) -> Result<()> {
+        let Some(summary) = segment.summary() else {
+            segment.visit_open_index(visit).await;
+            return Ok(());
+        };
+        for first in (0..summary.page_count).step_by(PAGES_PER_READ) {
+            let count = PAGES_PER_READ.min((summary.page_count - first) as usize);
+            let place = segment.info.place(summary.page_position(first));
+            let pages = self
+                .file(segment)
+                .await?
+                .read_at(place.position.into(), count * BLOCK_BYTES)
+                .await?;
+            for start in (0..count).map(|page| page * BLOCK_BYTES) {
+                let (place, page) = (place.after(start), pages.get(start..start + BLOCK_BYTES));
+                let entries = page.and_then(|page| index::decode_page(place, page));
+                entries
+                    .ok_or_else(|| index_damage(segment, place.position))?
+                    .iter()
+                    .for_each(&mut visit);
+                runtime::yield_now().await;
+            }
+        }
+        Ok(())
     }
 
     async fn page(&self, segment: &Segment, position: u32) -> Result<Rc<[IndexEntry]>> {

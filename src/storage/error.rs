@@ -62,6 +62,12 @@ impl StorageError {
         }
     }
 
+    /// Whether the disk failed to change something, for another reason than lack of space.
+    pub(super) fn is_failed_write(&self) -> bool {
+        matches!(self, Self::Io { action, .. } if !matches!(*action, "read" | "open"))
+            && !self.is_out_of_space()
+    }
+
     pub(super) fn is_out_of_space(&self) -> bool {
         use io::ErrorKind::{QuotaExceeded, StorageFull};
         matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))

@@ -250,6 +250,14 @@ pub(super) struct Trim {
 impl Trim {
     const BYTES: usize = 16;
 
+    pub(super) fn encode(self) -> [u8; Self::BYTES] {
+        let mut payload = [0; Self::BYTES];
+        let mut fields = &mut payload[..];
+        fields.put_i64_le(self.start_offset);
+        fields.put_u64_le(self.freed_bytes);
+        payload
+    }
+
     /// Reads the payload of an [`EntryKind::Trim`].
     pub(super) fn decode(mut payload: &[u8]) -> Self {
         Self { start_offset: payload.get_i64_le(), freed_bytes: payload.get_u64_le() }

@@ -55,6 +55,11 @@ impl IndexEntry {
         (self.key, self.end_offset)
     }
 
+    /// The size of the entry with its header.
+    pub(super) fn size_bytes(&self) -> u64 {
+        (self.end_position() - self.position).into()
+    }
+
     /// The position just after the entry.
     pub(super) fn end_position(&self) -> u32 {
         self.position + EntryHeader::BYTES as u32 + self.payload_bytes

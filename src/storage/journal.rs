@@ -19,8 +19,6 @@ use crate::runtime::{self, BLOCK_BYTES, pad_to_block};
 pub(super) const TERM: u32 = 1;
 
 const ARENA_BYTES_MAX: usize = 2 << 20;
-/// Bounds the memory of a segment's open index, however small its batches are.
-const SEGMENT_BYTES_PER_ENTRY_MIN: usize = 256;
 
 /// A segment of the journal that no checkpoint lists yet.
 pub(super) struct Unsealed {
@@ -148,7 +146,7 @@ impl Journal {
         let used_bytes = active.end_position as usize + self.open.len();
         !self.is_active_empty()
             && (used_bytes + EntryHeader::BYTES + payload_bytes > segment_bytes
-                || active.entry_count * SEGMENT_BYTES_PER_ENTRY_MIN >= segment_bytes)
+                || active.entry_count >= self.settings.segment_entries_max())
     }
 
     /// Adds an entry to the open commit, in the active segment, and returns its position. `finish`
@@ -272,9 +270,9 @@ impl Journal {
         self.unsealed.front().filter(|_| next.first_sequence <= self.durable_sequence + 1)
     }
 
-    /// How many segments before `segment` are waiting to be sealed.
-    pub(super) fn unsealed_before(&self, segment: &Segment) -> usize {
-        self.unsealed.partition_point(|other| other.segment.info.order < segment.info.order)
+    /// How many segments before one of `order` are waiting to be sealed.
+    pub(super) fn unsealed_before(&self, order: u64) -> usize {
+        self.unsealed.partition_point(|other| other.segment.info.order < order)
     }
 
     pub(super) fn mark_sealed(&mut self) {

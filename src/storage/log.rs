@@ -1,11 +1,13 @@
 //! One shard's storage: its state, and appending to it.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use tokio::sync::Notify;
 
 use super::checkpoint::ShardId;
+use super::clean::Cleaning;
 use super::cursor::IndexCache;
 use super::error::Result;
 use super::files::Files;
@@ -53,6 +55,7 @@ pub struct Log {
     pub(super) spans: Spans,
     pub(super) watchers: Watchers,
     pub(super) upkeep: Upkeep,
+    pub(super) cleaning: Cleaning,
     /// The journal has something to write.
     pub(super) proposed: Notify,
     /// A commit became durable, a segment was sealed, or the log failed.
@@ -84,6 +87,7 @@ impl Log {
             journal: RefCell::new(journal),
             tail: RefCell::new(Tail::new(meter, settings.tail_bytes)),
             watchers: Watchers::default(),
+            cleaning: Cleaning::default(),
             proposed: Notify::new(),
             progressed: Notify::new(),
             full: Cell::new(false),
@@ -217,6 +221,15 @@ impl Log {
         self.partitions.borrow().get(&key).map(Partition::status).unwrap_or_default()
     }
 
+    /// `None` if the partition was never written to, or has been dropped.
+    pub(super) fn with_partition<T>(
+        &self,
+        key: PartitionKey,
+        action: impl FnOnce(&mut Partition) -> T,
+    ) -> Option<T> {
+        self.partitions.borrow_mut().get_mut(&key).map(action)
+    }
+
     /// Whether anything was ever proposed for a partition that has not been dropped since.
     pub fn has_partition(&self, key: PartitionKey) -> bool {
         self.partitions.borrow().contains_key(&key)
@@ -238,7 +251,16 @@ impl Log {
     /// Drops the partitions of the topics that `is_deleted` names. Their deletion must be durable,
     /// and this must be repeated after each start, since recovery can bring them back.
     pub fn drop_topics(&self, is_deleted: impl Fn(u32) -> bool) {
-        self.partitions.borrow_mut().retain(|key, _| !is_deleted(key.topic));
+        let mut partitions = self.partitions.borrow_mut();
+        let dropped = partitions.extract_if(|key, _| is_deleted(key.topic));
+        let dropped: BTreeSet<_> = dropped.map(|(key, _)| key.topic).collect();
+        for segment in self.segments.borrow().iter() {
+            let topics =
+                segment.summary().map_or(0..=u32::MAX, |s| s.first_key.topic..=s.last_key.topic);
+            if dropped.range(topics).next().is_some() {
+                segment.usage.forget();
+            }
+        }
         self.watchers.wake_where(|key| is_deleted(key.topic));
     }
 }

@@ -9,6 +9,7 @@
 //! checkpoint lists the sealed ones, so recovery reads only what came after it.
 
 mod checkpoint;
+mod clean;
 mod cursor;
 mod error;
 mod files;
@@ -30,6 +31,9 @@ mod upkeep;
 mod watch;
 mod writer;
 
+use std::time::Duration;
+
+pub use clean::{Policy, Topics};
 pub use error::{AppendError, StorageError};
 pub use key::{LogGroup, PartitionKey};
 pub use layout::{ShardFiles, open};
@@ -49,8 +53,19 @@ pub struct Settings {
     pub index_cache_bytes: usize,
     /// For cold data that has been read ahead, and again for reads under way.
     pub read_cache_bytes: usize,
+    /// For the batches that a rewrite or a compaction holds at one time.
+    pub rewrite_bytes: usize,
+    /// How long a segment is left alone before it is rewritten, and the pause between compactions.
+    pub cleaning_delay: Duration,
     /// Beyond this many (producer, partition) pairs, those silent for longest are forgotten.
     pub producers_max: usize,
     /// Records are refused while the file system has less than this free.
     pub disk_reserve_bytes: u64,
+}
+
+impl Settings {
+    /// Bounds the memory of a segment's index, however small its batches are.
+    fn segment_entries_max(&self) -> usize {
+        self.segment_bytes / 256
+    }
 }

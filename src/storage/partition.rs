@@ -21,6 +21,14 @@ pub struct PartitionStatus {
     pub size_bytes: u64,
 }
 
+/// Compaction had seen all the tombstones before `offset` by `time_ms`. Their retention counts from
+/// then, and not from their timestamps, which their producers chose.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Horizon {
+    pub(super) offset: i64,
+    pub(super) time_ms: i64,
+}
+
 /// Except for `end_offset`, this includes batches that are proposed and not yet durable.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Partition {
@@ -33,6 +41,10 @@ pub(super) struct Partition {
     pub(super) compacted_offset: i64,
     /// The size of the batches before `compacted_offset`.
     pub(super) compacted_bytes: u64,
+    /// Set while compaction has tombstones to remove.
+    pub(super) horizon: Option<Horizon>,
+    /// The timestamp by which the first entry expires, once retention has looked it up.
+    pub(super) oldest_timestamp_ms: Option<i64>,
     /// Only segments of an order from `first_order` to `last_order` hold batches that count.
     pub(super) first_order: u64,
     pub(super) last_order: u64,
@@ -83,6 +95,7 @@ impl Partition {
     pub(super) fn trim(&mut self, trim: Trim) {
         if trim.start_offset > self.start_offset {
             self.start_offset = trim.start_offset;
+            self.oldest_timestamp_ms = None;
             self.size_bytes = self.size_bytes.saturating_sub(trim.freed_bytes);
             self.compacted_bytes = self.compacted_bytes.saturating_sub(trim.freed_bytes);
         }

@@ -171,9 +171,7 @@ impl Log {
             }
         }
         if let Some((segment, [.., last])) = plan.stretches().last() {
-            if let Some(partition) = self.partitions.borrow_mut().get_mut(&last.key) {
-                partition.read_order = segment.info.order;
-            }
+            self.with_partition(last.key, |partition| partition.read_order = segment.info.order);
             runtime::spawn_background(self.clone().read_ahead(*last, plan.size_bytes));
         }
         Ok(payloads)
@@ -272,7 +270,7 @@ async fn take_apart(
     // A slice keeps the whole span in memory, which must not be much more than was reserved for it.
     let wanted_bytes: usize = entries.iter().map(|entry| entry.payload_bytes as usize).sum();
     let worth_sharing = wanted_bytes * 4 >= blocks.len() * 3;
-    let mut since_yield = 0;
+    let mut quota = runtime::Quota::new(VERIFY_BYTES_PER_YIELD);
     for entry in entries {
         let payload = verified(segment, entry, span.positions.start, &blocks)?;
         payloads.push(if worth_sharing {
@@ -280,11 +278,7 @@ async fn take_apart(
         } else {
             Bytes::copy_from_slice(payload)
         });
-        since_yield += payload.len();
-        if since_yield >= VERIFY_BYTES_PER_YIELD {
-            since_yield = 0;
-            runtime::yield_now().await;
-        }
+        quota.spend(payload.len()).await;
     }
     Ok(())
 }

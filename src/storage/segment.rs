@@ -7,18 +7,19 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::StorageError;
+use super::clean::Usage;
 use super::error::Result;
 use super::format::{Magic, Place};
-use super::index::{IndexSummary, IndexWriter, OpenIndex};
+use super::index::{IndexEntry, IndexSummary, IndexWriter, OpenIndex};
 use super::key::GroupSet;
-use crate::runtime::{self, BLOCK_BYTES};
+use crate::runtime::{BLOCK_BYTES, Quota};
 
 /// A segment's first block is its header.
 pub(super) const DATA_POSITION: u32 = BLOCK_BYTES as u32;
 
 /// Leaves room between the orders of journal segments for those that compaction puts there.
 const ORDER_STEP_BITS: u32 = 20;
-const INDEX_ENTRIES_PER_YIELD: usize = 2048;
+const INDEX_ENTRIES_PER_YIELD: usize = 1024;
 
 /// Names a segment, and displays as the name of its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,13 +96,19 @@ pub(super) struct Segment {
     pub(super) info: SegmentInfo,
     /// Empty once sealed.
     pub(super) open_index: RefCell<OpenIndex>,
+    pub(super) usage: Usage,
     /// Set once sealed.
     summary: Cell<Option<IndexSummary>>,
 }
 
 impl Segment {
     pub(super) fn new(info: SegmentInfo, summary: Option<IndexSummary>) -> Self {
-        Self { info, open_index: RefCell::default(), summary: Cell::new(summary) }
+        Self {
+            info,
+            open_index: RefCell::default(),
+            usage: Usage::default(),
+            summary: Cell::new(summary),
+        }
     }
 
     pub(super) fn summary(&self) -> Option<IndexSummary> {
@@ -112,22 +119,30 @@ impl Segment {
         self.open_index.borrow()
     }
 
-    /// Encodes the open index, to which nothing is added any more.
-    pub(super) async fn encode_index(&self) -> IndexWriter {
-        let (mut writer, mut since_yield) = (IndexWriter::default(), 0);
+    /// Visits the open index in order, and lets other tasks run in between.
+    pub(super) async fn visit_open_index(&self, mut visit: impl FnMut(&IndexEntry)) {
+        let mut quota = Quota::new(INDEX_ENTRIES_PER_YIELD);
         let keys = self.open_index().sorted_keys();
         for key in keys {
-            let count = self.open_index().entries(key).len();
-            for start in (0..count).step_by(INDEX_ENTRIES_PER_YIELD) {
-                let end = count.min(start + INDEX_ENTRIES_PER_YIELD);
-                self.open_index().entries(key)[start..end].iter().for_each(|e| writer.push(e));
-                since_yield += end - start;
-                if since_yield >= INDEX_ENTRIES_PER_YIELD {
-                    since_yield = 0;
-                    runtime::yield_now().await;
+            for start in (0..).step_by(INDEX_ENTRIES_PER_YIELD) {
+                let count = {
+                    let index = self.open_index();
+                    let entries =
+                        index.entries(key).iter().skip(start).take(INDEX_ENTRIES_PER_YIELD);
+                    entries.map(&mut visit).count()
+                };
+                quota.spend(count).await;
+                if count < INDEX_ENTRIES_PER_YIELD {
+                    break;
                 }
             }
         }
+    }
+
+    /// Encodes the open index, to which nothing is added any more.
+    pub(super) async fn encode_index(&self) -> IndexWriter {
+        let mut writer = IndexWriter::default();
+        self.visit_open_index(|entry| writer.push(entry)).await;
         writer
     }
 
@@ -135,5 +150,6 @@ impl Segment {
     pub(super) fn mark_sealed(&self, summary: IndexSummary) {
         self.summary.set(Some(summary));
         self.open_index.take();
+        self.usage.note_sealed();
     }
 }

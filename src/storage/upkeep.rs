@@ -182,16 +182,13 @@ impl Log {
         mut visit: impl FnMut(super::PartitionKey, &mut Partition),
     ) {
         let keys: Vec<_> = self.partitions.borrow().keys().copied().collect();
-        let mut work = 0;
+        let mut quota = runtime::Quota::new(PARTITIONS_PER_YIELD);
         for key in keys {
-            if let Some(partition) = self.partitions.borrow_mut().get_mut(&key) {
+            let producer_count = self.with_partition(key, |partition| {
                 visit(key, partition);
-                work += 1 + partition.producers.count();
-            }
-            if work >= PARTITIONS_PER_YIELD {
-                work = 0;
-                runtime::yield_now().await;
-            }
+                partition.producers.count()
+            });
+            quota.spend(1 + producer_count.unwrap_or(0)).await;
         }
     }
 

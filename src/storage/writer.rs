@@ -35,7 +35,7 @@ impl Log {
             let info = &write.segment.info;
             if current.id != info.id {
                 self.wait_until(|| {
-                    self.journal.borrow().unsealed_before(&write.segment) <= UNSEALED_BEHIND_MAX
+                    self.journal.borrow().unsealed_before(info.order) <= UNSEALED_BEHIND_MAX
                 })
                 .await?;
                 current = match next.take() {

@@ -43,6 +43,7 @@ impl From<&BrokerError> for ErrorCode {
             | InvalidPartitionCount(_)
             | InvalidReplicationFactor { .. }
             | InvalidConfig(_)
+            | KeyRequired
             | InvalidBatch(_) => ErrorCode::INVALID_MESSAGE,
             Group(GroupError::UnknownMember | GroupError::UnknownGroup(_)) => {
                 ErrorCode::UNKNOWN_MEMBER

@@ -63,15 +63,11 @@ impl Native<'_> {
         let request: v2::Produce = wire::decode(payload, elements_max)?;
         let mut appends =
             Appends::with_capacity(request.topics.iter().map(|t| t.partitions.len()).sum());
-        let mut since_yield = 0;
+        let mut quota = runtime::Quota::new(VALIDATE_BYTES_PER_YIELD);
         for v2::ProduceTopic { name, partitions } in request.topics {
             let topic = self.broker.topic_for_writing(&name).await;
             for v2::ProducePartition { partition, batch } in partitions {
-                if since_yield >= VALIDATE_BYTES_PER_YIELD {
-                    since_yield = 0;
-                    runtime::yield_now().await;
-                }
-                since_yield += batch.len();
+                quota.spend(batch.len()).await;
                 match (&topic, Batch::validate(batch)) {
                     (Ok(topic), Ok(batch)) => appends.push(topic, partition, batch),
                     (Err(error), _) => appends.refuse(error.clone()),

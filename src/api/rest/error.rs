@@ -62,6 +62,7 @@ impl From<BrokerError> for ApiError {
             | InvalidPartitionCount(_)
             | InvalidReplicationFactor { .. }
             | InvalidConfig(_)
+            | KeyRequired
             | InvalidBatch(_)
             | Sequence(_)
             | OffsetOutOfRange { .. } => StatusCode::BAD_REQUEST,

@@ -22,6 +22,8 @@ use crate::storage::{LogGroup, PartitionKey, Sequence, StorageError};
 
 const GROUPS_TOPIC: u32 = 1;
 const LOG_COUNT: u32 = 64;
+/// The id and partition count of the topic that holds the groups.
+pub(in crate::broker) const GROUP_LOGS: (u32, u32) = (GROUPS_TOPIC, LOG_COUNT);
 /// Any request finds out that a member has expired. This is for groups that get none.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const GROUPS_PER_YIELD: usize = 256;

@@ -11,7 +11,7 @@ mod records;
 mod requests;
 
 pub use admin::{GroupDescription, GroupOffset, MemberDescription, OffsetReset};
-pub(super) use coordinator::Coordinator;
+pub(super) use coordinator::{Coordinator, GROUP_LOGS};
 pub use membership::GroupState;
 pub use requests::{Committer, JoinGroup, Joined, TopicPartitions};
 

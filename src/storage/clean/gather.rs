@@ -1,0 +1,97 @@
+//! Loading many entries in partition order, while reading their files in file order.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::ITEMS_PER_YIELD;
+use crate::runtime::Quota;
+use crate::storage::Log;
+use crate::storage::error::Result;
+use crate::storage::index::IndexEntry;
+use crate::storage::read::{blocks_of, stretches, verified};
+use crate::storage::segment::{Segment, SegmentId};
+
+/// Entries are sorted by position within parts of a file this large, so that no sort takes long.
+const BUCKET_BYTES: u32 = 256 << 10;
+const READS_IN_FLIGHT_MAX: usize = 4;
+/// What an entry takes in a window besides its payload.
+const ENTRY_OVERHEAD_BYTES: usize = 2 * size_of::<IndexEntry>() + 16;
+
+struct Bucket {
+    segment: Rc<Segment>,
+    /// Each with the place of its payload in the window.
+    entries: Vec<(IndexEntry, usize)>,
+}
+
+/// Entries that are loaded together.
+#[derive(Default)]
+pub(super) struct Window {
+    entries: Vec<IndexEntry>,
+    buckets: BTreeMap<(SegmentId, u32), Bucket>,
+    payload_bytes: usize,
+}
+
+impl Window {
+    pub(super) fn push(&mut self, segment: &Rc<Segment>, entry: IndexEntry) {
+        let bucket = self.buckets.entry((segment.info.id, entry.position / BUCKET_BYTES));
+        let bucket =
+            bucket.or_insert_with(|| Bucket { segment: segment.clone(), entries: Vec::new() });
+        bucket.entries.push((entry, self.payload_bytes));
+        self.entries.push(entry);
+        self.payload_bytes += entry.payload_bytes as usize;
+    }
+
+    /// The memory that loading it takes.
+    pub(super) fn size_bytes(&self) -> usize {
+        self.payload_bytes + self.entries.len() * ENTRY_OVERHEAD_BYTES
+    }
+
+    /// The entries in the order they were pushed, each with its verified payload.
+    pub(super) async fn load(
+        self,
+        log: &Log,
+    ) -> Result<impl Iterator<Item = (IndexEntry, Bytes)> + use<>> {
+        let reads = self.buckets.into_values().flat_map(|Bucket { segment, mut entries }| {
+            entries.sort_unstable_by_key(|(entry, _)| entry.position);
+            let sorted: Vec<_> = entries.iter().map(|(entry, _)| *entry).collect();
+            let mut entries = entries.into_iter();
+            let read = |stretch: &[IndexEntry]| {
+                (
+                    segment.clone(),
+                    blocks_of(stretch),
+                    Vec::from_iter(entries.by_ref().take(stretch.len())),
+                )
+            };
+            stretches(&sorted).map(read).collect::<Vec<_>>()
+        });
+        let reads = stream::iter(reads).map(async |(segment, blocks, entries)| {
+            let file = log.index_cache.file(&segment).await?;
+            let bytes = file.read_at(blocks.start.into(), blocks.len()).await?;
+            Result::<_>::Ok((segment, blocks.start, bytes, entries))
+        });
+
+        let (mut reads, mut quota) =
+            (reads.buffered(READS_IN_FLIGHT_MAX), Quota::new(ITEMS_PER_YIELD));
+        let mut payloads = vec![0; self.payload_bytes];
+        while let Some((segment, position, blocks, entries)) = reads.try_next().await? {
+            for (entry, start) in entries {
+                let payload = verified(&segment, &entry, position, &blocks)?;
+                payloads[start..start + payload.len()].copy_from_slice(payload);
+                quota.spend(cost(payload)).await;
+            }
+        }
+        let mut payloads = Bytes::from(payloads);
+        Ok(self
+            .entries
+            .into_iter()
+            .map(move |entry| (entry, payloads.split_to(entry.payload_bytes as usize))))
+    }
+}
+
+/// What checking or copying a payload counts as, against [`ITEMS_PER_YIELD`].
+pub(super) fn cost(payload: &[u8]) -> usize {
+    2 + payload.len() / 256
+}
