@@ -22,7 +22,12 @@ const DESCRIPTORS_PER_PROCESS: u64 = 64 + api::HTTP_CONNECTIONS_MAX as u64;
 
 pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
     let given = given.with_config_file()?;
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    // A log that cannot be written, as on a full disk, must not stop the broker.
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .init();
     let cpus = core_affinity::get_core_ids().context("cannot list the processors")?;
     let settings = broker_settings(&given, cpus.len())?;
     let directory = Arc::new(Directory::lock(&given.data_dir, given.allow_tmpfs)?);
