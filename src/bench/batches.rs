@@ -8,17 +8,12 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::outbox::Outbox;
 use super::workload::Shape;
-use crate::record::{Batch, BatchBuilder, ProducerStamp};
+use crate::record::{Batch, BatchBuilder, ProducerStamp, header};
 
 /// The size of a [`Label`], and so of the smallest value.
 pub(super) const LABEL_BYTES: usize = 16;
 /// The tails together stay near this size, so that they come from the processor's cache.
 const TAILS_BYTES: usize = 1 << 20;
-
-// Where a batch's header has the fields that are patched.
-const CHECKSUM_AT: usize = 17;
-const CHECKSUMMED_FROM: usize = 21;
-const TIMESTAMPS_AT: usize = 27;
 
 /// What tells a batch from every other of its topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +94,7 @@ impl Templates {
         out.inline.extend_from_slice(&self.head);
         let head = &mut out.inline[start..];
 
-        let mut fields = &mut head[TIMESTAMPS_AT..];
+        let mut fields = &mut head[header::BASE_TIMESTAMP..];
         fields.put_i64(timestamp_ms);
         fields.put_i64(timestamp_ms);
         if let Some(stamp) = stamp {
@@ -115,11 +110,11 @@ impl Templates {
         fields.put_u64(label.due_ns);
 
         let (tail, tail_checksum) = self.tail(label);
-        let head_checksum = crc32c::crc32c(&head[CHECKSUMMED_FROM..]);
+        let head_checksum = crc32c::crc32c(&head[header::ATTRIBUTES..]);
         let carried =
             (0..32).map(|bit| self.carry[bit] & (head_checksum >> bit & 1).wrapping_neg());
         let checksum = carried.fold(*tail_checksum, |sum, term| sum ^ term);
-        (&mut head[CHECKSUM_AT..]).put_u32(checksum);
+        (&mut head[header::CRC..]).put_u32(checksum);
         out.share(tail);
         label.fingerprint(checksum)
     }
@@ -130,7 +125,7 @@ impl Templates {
         let label = Label::of(batch)?;
         let tail = batch.bytes().get(self.head.len()..);
         ensure!(tail == Some(&self.tail(label).0), "the batch's records are not those written");
-        Ok(label.fingerprint((&batch.bytes()[CHECKSUM_AT..]).get_u32()))
+        Ok(label.fingerprint((&batch.bytes()[header::CRC..]).get_u32()))
     }
 }
 

@@ -8,17 +8,18 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use ureq::http::{Method, Request};
+use ureq::http::Method;
 
 use super::BenchArgs;
 use super::generator::STALL_MAX;
 use super::process::Usage;
 use super::producers::Stream;
+use crate::cli::http::Api;
 
 /// A fresh directory that is deleted when this is dropped.
 pub(super) struct Scratch {
@@ -63,7 +64,7 @@ impl Drop for Owned {
 pub(super) struct Server {
     pub(super) address: String,
     /// The ceiling has none, and needs no topics.
-    http: Option<String>,
+    http: Option<Api>,
     pid: Option<i32>,
     owned: Option<Owned>,
     topics: Vec<String>,
@@ -72,7 +73,7 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn broker(args: &BenchArgs, cores: CpuSet) -> anyhow::Result<Self> {
         if let Some(address) = args.address.clone() {
-            let (http, pid) = (args.http.clone(), args.pid);
+            let (http, pid) = (args.http.as_deref().map(Api::at), args.pid);
             return Ok(Self { address, http, pid, owned: None, topics: Vec::new() });
         }
         let scratch = Scratch::new(&args.dir)?;
@@ -115,7 +116,7 @@ impl Server {
         let after = |prefix| line.trim().split(", ").find_map(|part| part.strip_prefix(prefix));
         let address = after("listening on ").with_context(|| format!("the server said {line:?}"));
         self.address = address?.into();
-        self.http = after("http on ").map(Into::into);
+        self.http = after("http on ").map(Api::at);
         self.pid = Some(child.id() as i32);
         Ok(())
     }
@@ -158,7 +159,7 @@ impl Server {
             "replicationFactor": 1,
             "config": config,
         });
-        self.rest(Method::POST, "", Some(topic)).context("cannot create the topic")?;
+        self.rest(Method::POST, &["topics"], Some(topic)).context("cannot create the topic")?;
         self.topics.push(stream.topic.clone());
         Ok(())
     }
@@ -166,31 +167,19 @@ impl Server {
     /// Makes the broker keep what the topic holds now, so that there is time to read it.
     pub(super) fn lift_retention(&self, topic: &str) -> anyhow::Result<()> {
         let change = json!({ "config": { "retention.ms": "-1", "retention.bytes": "-1" } });
-        self.rest(Method::PATCH, &format!("/{topic}"), Some(change))
+        self.rest(Method::PATCH, &["topics", topic], Some(change))
             .context("cannot lift the topic's retention")
     }
 
-    fn rest(&self, method: Method, path: &str, body: Option<Value>) -> anyhow::Result<()> {
-        let Some(http) = &self.http else { return Ok(()) };
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("http://{http}/api/topics{path}"))
-            .header("content-type", "application/json")
-            .body(body.map(|body| body.to_string()).unwrap_or_default())?;
-        let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
-        let mut response =
-            config.timeout_global(Some(STALL_MAX)).build().new_agent().run(request)?;
-        if !response.status().is_success() {
-            bail!("{}: {}", response.status(), response.body_mut().read_to_string()?);
-        }
-        Ok(())
+    fn rest(&self, method: Method, path: &[&str], body: Option<Value>) -> anyhow::Result<()> {
+        self.http.as_ref().map_or(Ok(()), |api| api.call(method, path, body).map(drop))
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         for topic in self.topics.iter().filter(|_| self.owned.is_none()) {
-            if let Err(error) = self.rest(Method::DELETE, &format!("/{topic}"), None) {
+            if let Err(error) = self.rest(Method::DELETE, &["topics", topic], None) {
                 eprintln!("note: cannot delete the topic {topic}: {error:#}");
             }
         }

@@ -13,7 +13,7 @@ const REPLY_BYTES_MAX: u64 = 256 << 20;
 
 /// Where the REST API is.
 #[derive(Debug, clap::Args)]
-pub(super) struct Api {
+pub(crate) struct Api {
     /// The broker's REST address
     #[arg(long, global = true, value_name = "HOST:PORT", env = "STREAMFLOW_HTTP")]
     #[arg(default_value = "127.0.0.1:8080")]
@@ -21,9 +21,13 @@ pub(super) struct Api {
 }
 
 impl Api {
+    pub(crate) fn at(address: &str) -> Self {
+        Self { http: address.to_owned() }
+    }
+
     /// Calls `/api/` followed by `path`. An empty reply is `null`, and a refusal is an error with
     /// the broker's message.
-    pub(super) fn call(
+    pub(crate) fn call(
         &self,
         method: Method,
         path: &[&str],

@@ -1,7 +1,7 @@
 //! The command line. A command is a module with an `Args` and a `run`, and a line in `Command`.
 
 mod consume;
-mod http;
+pub(crate) mod http;
 mod lines;
 mod native;
 mod produce;

@@ -4,11 +4,11 @@ pub(super) const BASE_OFFSET: usize = 0;
 pub(super) const LENGTH: usize = 8;
 pub(super) const LEADER_EPOCH: usize = 12;
 pub(super) const MAGIC: usize = 16;
-pub(super) const CRC: usize = 17;
+pub(crate) const CRC: usize = 17;
 /// The checksum covers everything from here to the end of the batch.
-pub(super) const ATTRIBUTES: usize = 21;
+pub(crate) const ATTRIBUTES: usize = 21;
 pub(super) const LAST_OFFSET_DELTA: usize = 23;
-pub(super) const BASE_TIMESTAMP: usize = 27;
+pub(crate) const BASE_TIMESTAMP: usize = 27;
 pub(super) const MAX_TIMESTAMP: usize = 35;
 pub(super) const PRODUCER_ID: usize = 43;
 pub(super) const PRODUCER_EPOCH: usize = 51;

@@ -6,7 +6,7 @@
 
 mod batch;
 mod builder;
-mod header;
+pub(crate) mod header;
 #[cfg(feature = "server")]
 pub mod json;
 mod partitioner;
