@@ -1,10 +1,12 @@
 """Starts the real broker for the tests. STREAMFLOW_BINARY names it; scripts/interop sets that."""
 
+import json
 import os
 import re
 import subprocess
 import tempfile
 from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -26,14 +28,26 @@ class Broker:
         )
         self.cleanup.callback(self.process.kill)
         line = self.process.stdout.readline()
-        ready = re.match(r"listening on 127\.0\.0\.1:(\d+)", line)
+        ready = re.match(r"listening on 127\.0\.0\.1:(\d+), http on 127\.0\.0\.1:(\d+)", line)
         assert ready, f"the broker did not start: {line!r}"
         self.address = ("127.0.0.1", int(ready[1]))
+        self.http_port = int(ready[2])
 
     def kill_and_restart(self, *flags):
         self.process.kill()
         self.process.wait()
         self.start(*flags)
+
+    def rest(self, method, path, body=None):
+        with closing(HTTPConnection("127.0.0.1", self.http_port, timeout=30)) as http:
+            text = None if body is None else json.dumps(body)
+            http.request(method, f"/api{path}", text, {"Content-Type": "application/json"})
+            reply = http.getresponse()
+            assert reply.status < 300, reply.read()
+
+    def create_topic(self, name, partitions):
+        topic = {"name": name, "partitions": partitions, "replicationFactor": 1}
+        self.rest("POST", "/topics", topic)
 
     def connect(self, version=1):
         return self.cleanup.enter_context(closing(Connection(self.address, version)))

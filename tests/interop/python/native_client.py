@@ -17,7 +17,12 @@ Reply = TypeVar("Reply")
 class ApiKey(IntEnum):
     PRODUCE = 0
     FETCH = 1
+    OFFSET_COMMIT = 2
     METADATA = 3
+    OFFSET_FETCH = 4
+    HEARTBEAT = 5
+    JOIN_GROUP = 6
+    LEAVE_GROUP = 7
 
 
 class Error(IntEnum):
@@ -66,6 +71,19 @@ class Metadata:
     topics: list[tuple[str | None, int]]
 
 
+@dataclass(frozen=True)
+class Committed:
+    error: Error
+    offset: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    error: Error
+    generation: int
+    partitions: list[int]
+
+
 class Reader:
     """Takes big-endian fields from the front of a payload."""
 
@@ -86,6 +104,12 @@ class Reader:
 
     def error(self) -> Error:
         return Error(self.integer(2))
+
+    def count(self) -> int:
+        count = self.integer(4)
+        if count < 0:
+            raise MalformedReply(f"a list of {count} items")
+        return count
 
     def string(self) -> bytes | None:
         size = self.integer(4)
@@ -116,6 +140,10 @@ def encode_string(data: bytes | None) -> bytes:
     return struct.pack(">i", -1) if data is None else struct.pack(">i", len(data)) + data
 
 
+def encode_names(*names: str) -> bytes:
+    return b"".join(encode_string(name.encode()) for name in names)
+
+
 def encode_message(message: Message) -> bytes:
     fixed = struct.pack(">qq", message.offset, message.timestamp_ms)
     return encode_string(fixed + encode_string(message.key) + encode_string(message.value))
@@ -133,10 +161,7 @@ def fetch(
     topic: str, partition: int, offset: int, records_max: int = 10_000, bytes_max: int = 1 << 20
 ) -> Request[Fetched]:
     def parse(reply: Reader) -> Fetched:
-        error, count = reply.error(), reply.integer(4)
-        if count < 0:
-            raise MalformedReply(f"a count of {count} messages")
-        return Fetched(error, [reply.message() for _ in range(count)])
+        return Fetched(reply.error(), [reply.message() for _ in range(reply.count())])
 
     position = struct.pack(">iqii", partition, offset, records_max, bytes_max)
     return Request(ApiKey.FETCH, encode_string(topic.encode()) + position, parse)
@@ -154,6 +179,37 @@ def metadata(topic: str | None = None) -> Request[Metadata]:
 
     name = None if topic is None else topic.encode()
     return Request(ApiKey.METADATA, encode_string(name), parse)
+
+
+def offset_commit(group: str, topic: str, partition: int, offset: int) -> Request[Error]:
+    """Stores the next offset that the group will read."""
+    payload = encode_names(group, topic) + struct.pack(">iq", partition, offset)
+    return Request(ApiKey.OFFSET_COMMIT, payload, Reader.error)
+
+
+def offset_fetch(group: str, topic: str, partition: int) -> Request[Committed]:
+    def parse(reply: Reader) -> Committed:
+        return Committed(reply.error(), reply.integer(8))
+
+    payload = encode_names(group, topic) + struct.pack(">i", partition)
+    return Request(ApiKey.OFFSET_FETCH, payload, parse)
+
+
+def join_group(group: str, member: str, topics: Sequence[str]) -> Request[Joined]:
+    def parse(reply: Reader) -> Joined:
+        error, generation = reply.error(), reply.integer(4)
+        return Joined(error, generation, [reply.integer(4) for _ in range(reply.count())])
+
+    payload = encode_names(group, member) + struct.pack(">i", len(topics)) + encode_names(*topics)
+    return Request(ApiKey.JOIN_GROUP, payload, parse)
+
+
+def heartbeat(group: str, member: str) -> Request[Error]:
+    return Request(ApiKey.HEARTBEAT, encode_names(group, member), Reader.error)
+
+
+def leave_group(group: str, member: str) -> Request[Error]:
+    return Request(ApiKey.LEAVE_GROUP, encode_names(group, member), Reader.error)
 
 
 class Connection:
