@@ -70,7 +70,29 @@ fn pipelined_idempotent_producers_are_compared_across_partition_counts() {
         assert_eq!(row["rounds"].as_array().unwrap().len(), 2);
         assert_eq!(row["median"]["verified_records"], 2000.0);
     }
-    assert!(results[1]["median"]["percent_of_first_partitions"].is_number());
+    assert!(results[1]["median"]["percent_of_first"].is_number());
+}
+
+#[test]
+fn committing_groups_are_compared_with_none_and_verified() {
+    let results = results("chatty --rate 100 --records-max 150 --committing-groups 0,40");
+    let groups: Vec<_> = results.iter().map(|row| &row["shape"]["committing_groups"]).collect();
+    assert_eq!(groups, [0, 0, 40], "the ceiling runs once, and then the broker twice");
+    assert!(results[1]["median"]["commits_per_second"].is_null());
+
+    let figures = &results[2]["median"];
+    let number = |name: &str| figures[name].as_f64().unwrap();
+    let commits = (number("commits_per_second") * number("seconds")).round();
+    assert!((1.0..=40.0 * number("seconds") + 1.0).contains(&commits), "{figures}");
+    assert_eq!(number("verified_groups"), commits.min(40.0));
+    assert_eq!(number("verified_records"), 150.0);
+    assert!(figures["percent_of_first"].is_number() && figures["percent_of_ceiling"].is_number());
+}
+
+#[test]
+fn groups_commit_during_a_replay() {
+    let results = results("replay --records-max 4096 --against broker --committing-groups 1000");
+    assert!(medians(&results, "replay-all", "broker")["verified_groups"].as_f64().unwrap() >= 2.0);
 }
 
 #[test]

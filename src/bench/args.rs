@@ -68,6 +68,9 @@ pub struct BenchArgs {
     /// Write this many records a second, on a fixed schedule
     #[arg(long, help_heading = "Load", value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
     pub(super) rate: Option<u64>,
+    /// Groups that each commit an offset once a second. Several counts, such as 0,10000, are compared
+    #[arg(long, help_heading = "Load", value_delimiter = ',', default_value = "0", value_name = "N", value_parser = value_parser!(u32).range(0..=1_000_000))]
+    pub(super) committing_groups: Vec<u32>,
     /// Give each batch a producer id and a sequence
     #[arg(long, help_heading = "Load")]
     pub(super) idempotent: bool,
@@ -137,8 +140,16 @@ impl BenchArgs {
         for &workload in given_or(&self.workloads, Workload::value_variants()) {
             let shape = self.shape(workload)?;
             for &partitions in given_or(&self.partitions, &[shape.partitions]) {
-                let shape = Shape { partitions, ..shape };
-                cases.extend(contestants.iter().map(|&server| Case { workload, shape, server }));
+                for &server in contestants {
+                    let group_counts = match server {
+                        Contestant::Ceiling => &[0][..],
+                        Contestant::Broker => &self.committing_groups,
+                    };
+                    cases.extend(group_counts.iter().map(|&committing_groups| {
+                        let shape = Shape { partitions, committing_groups, ..shape };
+                        Case { workload, shape, server }
+                    }));
+                }
             }
         }
         Ok(cases)

@@ -51,6 +51,8 @@ pub(super) struct Outcome {
     pub(super) tailed: Flow,
     /// Read from what was stored before the run.
     pub(super) read: Option<Flow>,
+    /// Has only requests and their latency.
+    pub(super) committed: Option<Flow>,
 }
 
 impl Outcome {
@@ -80,6 +82,9 @@ impl Outcome {
         if self.read.is_some() {
             figures.push(("written_records_per_second", self.written.records as f64 / window));
         }
+        if let Some(committed) = &self.committed {
+            figures.push(("commits_per_second", committed.requests as f64 / window));
+        }
         if let Some(server) = server {
             let cpu = server.cpu.as_secs_f64();
             let returned = self.read.as_ref().unwrap_or(&self.tailed).batch_bytes as f64;
@@ -99,6 +104,7 @@ impl Outcome {
         named
             .chain(quantiles("ack", &self.written))
             .chain(quantiles("delivery", &self.tailed))
+            .chain(self.committed.iter().flat_map(|flow| quantiles("commit", flow)))
             .collect()
     }
 }

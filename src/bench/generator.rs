@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use bytes::{Bytes, BytesMut};
 
+use super::committers::{Committers, Groups};
 use super::consumers::{Consumers, Reading};
 use super::figures::{Flow, Outcome};
 use super::producers::{Limit, Producers, Stream};
@@ -30,6 +31,8 @@ pub(super) type Watch<'a> = &'a mut dyn FnMut(Duration, &Flow) -> anyhow::Result
 pub(super) struct Plan<'a> {
     pub(super) writing: Option<(&'a mut Stream, Limit)>,
     pub(super) reading: Option<Reading<'a>>,
+    /// These commit for as long as the rest goes on.
+    pub(super) groups: Option<&'a mut Groups>,
 }
 
 /// How to reach a server, and what to ask of it.
@@ -58,6 +61,7 @@ pub(super) struct Generator<'a> {
     producers: Option<Producers<'a>>,
     tails: Option<Consumers<'a>>,
     readers: Option<Consumers<'a>>,
+    committers: Option<Committers<'a>>,
 }
 
 impl<'a> Generator<'a> {
@@ -72,13 +76,15 @@ impl<'a> Generator<'a> {
             consumers.first_link = links;
             links = consumers.links().end;
         }
+        let committers = plan.groups.map(|groups| Committers::new(protocol, groups, links));
+        links = committers.as_ref().map_or(links, |committers| committers.links().end);
         let mut ring = Ring::new()?;
         for _ in 0..links {
             let link = ring.add(target.connect()?)?;
             ring.receive(link, BytesMut::with_capacity(RECEIVE_BYTES_MIN), RECEIVE_BYTES_MIN)?;
         }
         let producers = plan.writing.map(|(stream, limit)| Producers::new(protocol, stream, limit));
-        Ok(Self { interrupted, ring, producers, tails, readers })
+        Ok(Self { interrupted, ring, producers, tails, readers, committers })
     }
 
     /// Runs until all that was sent is acknowledged, and every consumer has all of its records.
@@ -88,11 +94,13 @@ impl<'a> Generator<'a> {
         }
         let mut events = Vec::new();
         let mut busy_since = Duration::ZERO;
+        // Once this is set, only commits can be outstanding.
+        let mut is_done = false;
         let start = Instant::now();
         loop {
             let now = start.elapsed();
             let mut wake = now + TICK;
-            if !self.is_waiting() {
+            if !self.is_waiting() && !is_done {
                 busy_since = now;
             }
             if let Some(producers) = &mut self.producers {
@@ -102,8 +110,12 @@ impl<'a> Generator<'a> {
                 wake = producers.poll(&mut self.ring, now).map_or(wake, |due| due.min(wake));
                 watch(now, &producers.flow)?;
             }
-            if !self.is_waiting() && self.producers.as_ref().is_none_or(|p| p.is_done(now)) {
+            is_done = !self.is_waiting() && self.producers.as_ref().is_none_or(|p| p.is_done(now));
+            if is_done && !self.committers.as_ref().is_some_and(Committers::is_waiting) {
                 return Ok(self.outcome(now));
+            }
+            if !is_done && let Some(committers) = &mut self.committers {
+                wake = committers.poll(&mut self.ring, now).map_or(wake, |due| due.min(wake));
             }
             let stall = now.saturating_sub(self.last_progress().max(busy_since));
             ensure!(stall < STALL_MAX, "the server has done nothing for {STALL_MAX:?}");
@@ -163,6 +175,10 @@ impl<'a> Generator<'a> {
         if let Some(consumers) = groups.find(|consumers| consumers.links().contains(&link)) {
             consumers.handle_reply(link, frame, now)?;
             consumers.fetch(&mut self.ring, link);
+        } else if let Some(committers) =
+            self.committers.as_mut().filter(|c| c.links().contains(&link))
+        {
+            committers.handle_reply(link, frame, now)?;
         } else if let Some(producers) = &mut self.producers {
             producers.handle_reply(link, frame, now)?;
         }
@@ -175,6 +191,7 @@ impl<'a> Generator<'a> {
             written: self.producers.map(|producers| producers.flow).unwrap_or_default(),
             tailed: self.tails.map(|tails| tails.flow).unwrap_or_default(),
             read: self.readers.map(|readers| readers.flow),
+            committed: self.committers.map(|committers| committers.flow),
         }
     }
 }

@@ -4,6 +4,7 @@
 mod args;
 mod batches;
 mod ceiling;
+mod committers;
 mod consumers;
 mod figures;
 mod generator;

@@ -55,6 +55,21 @@ pub(super) trait Protocol {
 
     /// Returns runs of whole batches, each with the index of its position in the request.
     fn read_fetched(&self, frame: Bytes) -> anyhow::Result<Vec<(usize, Bytes)>>;
+
+    /// Appends a request to store a group's position, from outside the group.
+    fn put_commit(&self, out: &mut Outbox, group: &str, topic: &str, position: Position);
+
+    /// Reads the reply to such a request.
+    fn read_commit(&self, frame: Bytes) -> anyhow::Result<()>;
+
+    /// A group's offset in one partition, if it has one.
+    fn committed(
+        &self,
+        socket: &mut TcpStream,
+        group: &str,
+        topic: &str,
+        partition: u32,
+    ) -> anyhow::Result<Option<i64>>;
 }
 
 /// The size of the frame that starts `bytes`, once its size field is there.
@@ -141,6 +156,28 @@ impl Protocol for Native {
         }
         Ok(runs)
     }
+
+    fn put_commit(&self, out: &mut Outbox, group: &str, topic: &str, position: Position) {
+        let topics = one_topic(topic, [position].into_iter());
+        let commit = v2::OffsetCommit { group: group.into(), member: None, generation: 0, topics };
+        encode(&commit).iter().for_each(|chunk| out.share(chunk));
+    }
+
+    fn read_commit(&self, frame: Bytes) -> anyhow::Result<()> {
+        only_offset(decode(frame)?).map(drop)
+    }
+
+    fn committed(
+        &self,
+        socket: &mut TcpStream,
+        group: &str,
+        topic: &str,
+        partition: u32,
+    ) -> anyhow::Result<Option<i64>> {
+        let topics = one_topic(topic, [(partition, 0)].into_iter());
+        let offset = only_offset(call(socket, &v2::OffsetFetch { group: group.into(), topics })?)?;
+        Ok((offset >= 0).then_some(offset))
+    }
 }
 
 fn one_topic(topic: &str, positions: impl Iterator<Item = Position>) -> Vec<v2::TopicPositions> {
@@ -157,6 +194,12 @@ fn read_offsets(reply: v2::Offsets, offsets: &mut Vec<i64>) -> anyhow::Result<()
         offsets.push(partition.offset);
     }
     Ok(())
+}
+
+fn only_offset(reply: v2::Offsets) -> anyhow::Result<i64> {
+    check(&reply.status)?;
+    let partition = reply.partitions.first().context("the broker left the partition out")?;
+    check(&partition.status).map(|()| partition.offset)
 }
 
 fn check(status: &Status) -> anyhow::Result<()> {

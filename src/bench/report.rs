@@ -8,7 +8,7 @@ use super::workload::Shape;
 /// A heading, the name of a figure, and its decimal places.
 type Column = (&'static str, &'static str, usize);
 
-const TABLES: [(&str, &[Column]); 5] = [
+const TABLES: [(&str, &[Column]); 6] = [
     (
         "Throughput",
         &[
@@ -17,7 +17,7 @@ const TABLES: [(&str, &[Column]); 5] = [
             ("records/s", "records_per_second", 0),
             ("requests/s", "requests_per_second", 0),
             ("% of ceiling", "percent_of_ceiling", 0),
-            ("% of first", "percent_of_first_partitions", 0),
+            ("% of first", "percent_of_first", 0),
             ("writes/s", "written_records_per_second", 0),
             ("verified", "verified_records", 0),
             ("content only", "verified_content_only_records", 0),
@@ -41,6 +41,16 @@ const TABLES: [(&str, &[Column]); 5] = [
             ("p99", "delivery_p99_us", 0),
             ("p99.9", "delivery_p999_us", 0),
             ("max", "delivery_max_us", 0),
+        ],
+    ),
+    (
+        "Commits of offsets, and microseconds until they are acknowledged",
+        &[
+            ("commits/s", "commits_per_second", 0),
+            ("p50", "commit_p50_us", 0),
+            ("p99", "commit_p99_us", 0),
+            ("max", "commit_max_us", 0),
+            ("verified", "verified_groups", 0),
         ],
     ),
     (
@@ -76,6 +86,11 @@ impl Row {
         self.median.get("megabytes_per_second").copied()
     }
 
+    /// What tells apart the rows of one workload and server.
+    fn variant(&self) -> (u32, u32) {
+        (self.shape.partitions, self.shape.committing_groups)
+    }
+
     fn is_yardstick_for(&self, other: &Self) -> bool {
         other.server == "broker"
             && self.server != "broker"
@@ -92,8 +107,8 @@ pub(super) struct Report {
 impl Report {
     /// Adds one round's figures.
     pub(super) fn add(&mut self, workload: &str, server: &str, shape: Shape, figures: Figures) {
-        let key = (workload, server, shape.partitions);
-        let same = |row: &&mut Row| (&*row.workload, &*row.server, row.shape.partitions) == key;
+        let key = (workload, server, (shape.partitions, shape.committing_groups));
+        let same = |row: &&mut Row| (&*row.workload, &*row.server, row.variant()) == key;
         if let Some(row) = self.rows.iter_mut().find(same) {
             row.rounds.push(figures);
             row.median = medians(&row.rounds);
@@ -104,7 +119,7 @@ impl Report {
         }
     }
 
-    /// The rows, each with its ratios to its slowest yardstick and to the first partition count.
+    /// The rows, each with its ratios to its slowest yardstick and to its first variant.
     fn compared(&self) -> Vec<Row> {
         let mut rows = self.rows.clone();
         for row in &mut rows {
@@ -114,11 +129,9 @@ impl Report {
                 .rows
                 .iter()
                 .find(|other| other.workload == row.workload && other.server == row.server)
-                .filter(|first| first.shape.partitions != row.shape.partitions)
+                .filter(|first| first.variant() != row.variant())
                 .and_then(Row::speed);
-            for (name, base) in
-                [("percent_of_ceiling", ceiling), ("percent_of_first_partitions", first)]
-            {
+            for (name, base) in [("percent_of_ceiling", ceiling), ("percent_of_first", first)] {
                 if let Some((speed, base)) = row.speed().zip(base) {
                     row.median.insert(name.into(), speed / base * 100.0);
                 }
@@ -153,12 +166,15 @@ fn medians(rounds: &[Figures]) -> Figures {
 fn table(rows: &[Row], columns: &[Column]) -> Option<String> {
     let shows = |row: &Row, column: &Column| row.median.get(column.1).is_some_and(|v| *v != 0.0);
     let columns: Vec<_> = columns.iter().filter(|c| rows.iter().any(|row| shows(row, c))).collect();
-    let headings =
-        ["workload", "server", "partitions"].into_iter().chain(columns.iter().map(|c| c.0));
+    let has_groups = rows.iter().any(|row| row.shape.committing_groups > 0);
+    let labels =
+        ["workload", "server", "partitions"].into_iter().chain(has_groups.then_some("groups"));
+    let headings = labels.chain(columns.iter().map(|c| c.0));
     let mut lines: Vec<Vec<String>> = vec![headings.map(Into::into).collect()];
     for row in rows.iter().filter(|row| columns.iter().any(|column| shows(row, column))) {
         let mut cells =
             vec![row.workload.clone(), row.server.clone(), row.shape.partitions.to_string()];
+        cells.extend(has_groups.then(|| row.shape.committing_groups.to_string()));
         cells.extend(columns.iter().map(|&&(_, name, places)| {
             row.median.get(name).map_or("-".into(), |value| format!("{value:.places$}"))
         }));
@@ -193,7 +209,7 @@ mod tests {
         }
         let rows = report.compared();
         assert_eq!(rows[1].median["percent_of_ceiling"], 50.0);
-        assert_eq!(rows[2].median["percent_of_first_partitions"], 80.0);
+        assert_eq!(rows[2].median["percent_of_first"], 80.0);
         assert!(!rows[2].median.contains_key("percent_of_ceiling"));
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::committers::Groups;
 use super::consumers::Reading;
 use super::figures::{Figures, Flow};
 use super::generator::{Generator, Plan, Target};
@@ -48,15 +49,21 @@ impl<'a> Bench<'a> {
             (Workload::Replay, Contestant::Broker) => return self.replay(case, report),
             (_, Contestant::Ceiling) => {
                 let server = Server::ceiling(self.args, self.cores.server)?;
-                self.write(&server, &mut Stream::new(Shape { tails: 0, ..case.shape }), false)?
+                self.write(
+                    &server,
+                    &mut Stream::new(Shape { tails: 0, ..case.shape }),
+                    None,
+                    false,
+                )?
             }
             (_, Contestant::Broker) => {
                 let mut server = Server::broker(self.args, self.cores.server)?;
                 let mut stream = Stream::new(case.shape);
                 server.create_topic(&stream, &self.args.topic_config)?;
                 let retention = self.args.has_retention();
-                let mut figures = self.write(&server, &mut stream, retention)?;
-                figures.append(&mut self.verify(&server, &stream, retention)?);
+                let mut groups = Groups::of(&stream);
+                let mut figures = self.write(&server, &mut stream, groups.as_mut(), retention)?;
+                figures.append(&mut self.verify(&server, &stream, groups, retention)?);
                 figures
             }
         };
@@ -69,15 +76,17 @@ impl<'a> Bench<'a> {
         &self,
         server: &Server,
         stream: &mut Stream,
+        mut groups: Option<&mut Groups>,
         retention: bool,
     ) -> anyhow::Result<Figures> {
         let limit = self.limit(server, stream, retention)?;
         let warmup = Limit { duration: self.args.warmup, batches: limit.batches / 5 };
-        let plan = Plan { writing: Some((stream, warmup)), reading: None };
+        let plan =
+            Plan { writing: Some((stream, warmup)), reading: None, groups: groups.as_deref_mut() };
         Generator::connect(self.target(server), plan)?.run(&mut |_, _| Ok(()))?;
 
         let record_bytes = stream.shape.record_bytes;
-        let plan = Plan { writing: Some((stream, limit)), reading: None };
+        let plan = Plan { writing: Some((stream, limit)), reading: None, groups };
         let figures = self.run(server, plan, record_bytes)?;
         if retention {
             server.lift_retention(&stream.topic)?;
@@ -91,7 +100,8 @@ impl<'a> Bench<'a> {
         let mut server = Server::broker(args, self.cores.server)?;
         let mut filled = Stream::new(case.shape);
         server.create_topic(&filled, &args.topic_config)?;
-        self.write(&server, &mut filled, retention)?;
+        let mut groups = Groups::of(&filled);
+        self.write(&server, &mut filled, None, retention)?;
 
         let mut background = args.during.shape().map(|shape| {
             Stream::new(Shape {
@@ -113,7 +123,7 @@ impl<'a> Bench<'a> {
                 consumers: args.consumers.unwrap_or(REPLAY_CONSUMERS),
                 inspect: None,
             };
-            let mut plan = Plan { writing: None, reading: Some(reading) };
+            let mut plan = Plan { writing: None, reading: Some(reading), groups: groups.as_mut() };
             if let Some(stream) = &mut background {
                 let batches = self.space_bytes(&server)? / stream.templates.batch_bytes() as u64;
                 plan.writing = Some((stream, Limit { duration: Duration::MAX, batches }));
@@ -122,9 +132,9 @@ impl<'a> Bench<'a> {
         }
 
         if let Some(stream) = &background {
-            self.verify(&server, stream, false)?;
+            self.verify(&server, stream, None, false)?;
         }
-        let verified = self.verify(&server, &filled, retention)?;
+        let verified = self.verify(&server, &filled, groups, retention)?;
         for (label, mut figures) in passes {
             figures.extend(verified.clone());
             report.add(label, &name(case.server), case.shape, figures);
@@ -164,8 +174,20 @@ impl<'a> Bench<'a> {
         Ok(outcome.figures(record_bytes, used, Usage::of_load()?.since(load_before)))
     }
 
-    fn verify(&self, server: &Server, stream: &Stream, retention: bool) -> anyhow::Result<Figures> {
-        verify::verify(self.target(server), stream, retention).context("verification failed")
+    fn verify(
+        &self,
+        server: &Server,
+        stream: &Stream,
+        groups: Option<Groups>,
+        retention: bool,
+    ) -> anyhow::Result<Figures> {
+        let target = self.target(server);
+        let mut figures =
+            verify::verify(target, stream, retention).context("verification failed")?;
+        if let Some(groups) = groups {
+            figures.extend(groups.verify(target).context("verification of the offsets failed")?);
+        }
+        Ok(figures)
     }
 
     fn limit(&self, server: &Server, stream: &Stream, retention: bool) -> anyhow::Result<Limit> {

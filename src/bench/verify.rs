@@ -63,7 +63,7 @@ fn read_back(
     };
     let reading =
         Reading { topic: &stream.topic, ranges, consumers: CONSUMERS, inspect: Some(&mut inspect) };
-    let plan = Plan { reading: Some(reading), writing: None };
+    let plan = Plan { reading: Some(reading), ..Plan::default() };
     let outcome = Generator::connect(target, plan)?.run(&mut |_, _| Ok(()))?;
 
     let (mut stored, mut unplaced) = (0, 0);

@@ -64,6 +64,8 @@ pub(super) struct Shape {
     pub(super) tails: u32,
     /// Records a second. `None` is as fast as replies allow.
     pub(super) rate: Option<u64>,
+    /// Consumer groups that each commit an offset once a second.
+    pub(super) committing_groups: u32,
 }
 
 const BULK: Shape = Shape {
@@ -77,6 +79,7 @@ const BULK: Shape = Shape {
     in_flight: 1,
     tails: 0,
     rate: None,
+    committing_groups: 0,
 };
 const WIDE: Shape = Shape {
     partitions: 1000,
@@ -134,7 +137,15 @@ pub(super) struct Case {
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (workload, server) = (name(self.workload), name(self.server));
-        write!(formatter, "{workload} against the {server}, partitions: {}", self.shape.partitions)
+        write!(
+            formatter,
+            "{workload} against the {server}, partitions: {}",
+            self.shape.partitions
+        )?;
+        match self.shape.committing_groups {
+            0 => Ok(()),
+            count => write!(formatter, ", committing groups: {count}"),
+        }
     }
 }
 
