@@ -305,6 +305,9 @@ fn a_failed_disk_leaves_a_write_in_doubt_and_the_broker_down() {
     assert_eq!((status, &health["status"]), (503, &json!("DOWN")));
     assert_eq!(health["broker"], "DISCONNECTED");
     assert_eq!(server.request("GET", "/actuator/health", "").0, 503);
+    let (status, metrics) = server.request("GET", "/actuator/prometheus", "");
+    assert!(status == 200 && metrics.contains("streamflow_topics_total 1.0"), "{metrics}");
+    assert!(!metrics.contains("consumer_group"), "groups cannot be read now: {metrics}");
 }
 
 #[test]

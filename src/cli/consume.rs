@@ -47,10 +47,10 @@ pub(super) struct Args {
     broker: Broker,
 }
 
-fn parse_place(text: &str) -> Result<Seek, &'static str> {
+pub(super) fn parse_place(text: &str) -> Result<Seek, &'static str> {
     match (&*text.to_ascii_lowercase(), text.parse(), text.parse::<jiff::Timestamp>()) {
-        ("start", ..) => Ok(Seek::Start),
-        ("end", ..) => Ok(Seek::End),
+        ("start" | "earliest", ..) => Ok(Seek::Start),
+        ("end" | "latest", ..) => Ok(Seek::End),
         (_, Ok(offset @ 0..), _) => Ok(Seek::Offset(offset)),
         (.., Ok(time)) => Ok(Seek::TimeMs(time.as_millisecond())),
         _ => Err(

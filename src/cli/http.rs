@@ -3,10 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::{Method, Request};
 
+use super::print_line;
+
+pub(super) const UNEXPECTED_REPLY: &str = "the broker's reply is not as expected";
+
+/// The fixed parts of a path are matched as they are sent, and have hyphens.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_BYTES_MAX: u64 = 256 << 20;
@@ -25,6 +31,16 @@ impl Api {
         Self { http: address.to_owned() }
     }
 
+    /// Prints the names in a collection, one a line or as a JSON array.
+    pub(super) fn print_names(&self, collection: &str, json: bool) -> anyhow::Result<()> {
+        let reply = self.call(Method::GET, &[collection], None)?;
+        if json {
+            return print_line(reply);
+        }
+        let names: Vec<String> = serde_json::from_value(reply).context(UNEXPECTED_REPLY)?;
+        names.iter().try_for_each(print_line)
+    }
+
     /// Calls `/api/` followed by `path`. An empty reply is `null`, and a refusal is an error with
     /// the broker's message.
     pub(crate) fn call(
@@ -34,7 +50,7 @@ impl Api {
         body: Option<Value>,
     ) -> anyhow::Result<Value> {
         let address = self.http.trim_start_matches("http://").trim_end_matches('/');
-        let segments = path.iter().map(|text| utf8_percent_encode(text, NON_ALPHANUMERIC));
+        let segments = path.iter().map(|text| utf8_percent_encode(text, ESCAPED));
         let path: String = segments.map(|segment| format!("/{segment}")).collect();
         let request = Request::builder()
             .method(method)

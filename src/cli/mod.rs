@@ -1,6 +1,7 @@
 //! The command line. A command is a module with an `Args` and a `run`, and a line in `Command`.
 
 mod consume;
+mod group;
 pub(crate) mod http;
 mod lines;
 mod native;
@@ -35,6 +36,8 @@ enum Command {
     Produce(produce::Args),
     /// Print the records of a topic
     Consume(consume::Args),
+    /// List, describe, reset and delete consumer groups
+    Group(group::Args),
 }
 
 impl Command {
@@ -45,6 +48,7 @@ impl Command {
             Self::Bench(args) => crate::bench::run(*args),
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
+            Self::Group(args) => group::run(args),
         }
     }
 }

@@ -10,10 +10,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::http::Api;
+use super::http::{Api, UNEXPECTED_REPLY};
 use super::print_line;
-
-const UNEXPECTED_REPLY: &str = "the broker's reply is not as expected";
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -81,16 +79,7 @@ pub(super) fn run(Args { action, api }: Args) -> anyhow::Result<()> {
             api.call(Method::POST, &["topics"], Some(body))?;
             print_line(format_args!("Created topic {topic}."))
         }
-        Action::List { json } => {
-            let reply = api.call(Method::GET, &["topics"], None)?;
-            if json {
-                return print_line(reply);
-            }
-            Vec::<String>::deserialize(reply)
-                .context(UNEXPECTED_REPLY)?
-                .iter()
-                .try_for_each(print_line)
-        }
+        Action::List { json } => api.print_names("topics", json),
         Action::Describe { topic, json } => {
             let reply = api.call(Method::GET, &["topics", &topic], None)?;
             if json {

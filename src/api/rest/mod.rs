@@ -2,6 +2,8 @@
 
 mod connection;
 mod error;
+mod groups;
+mod metrics;
 mod monitoring;
 mod pace;
 mod records;
@@ -44,6 +46,8 @@ struct Api {
     page_maker: Mutex<()>,
     /// Held while a large conversion runs, so that they take one thread between them.
     converter: Mutex<()>,
+    /// Held while a copy of consumer groups' state is in memory, so that there is only one.
+    group_reader: Mutex<()>,
 }
 
 impl Api {
@@ -55,7 +59,7 @@ impl Api {
         self.is_crowded.load(Relaxed)
     }
 
-    /// Runs a `job` that turns `size_bytes` of records to or from JSON, without holding up others.
+    /// Runs a `job` that turns `size_bytes` to or from text, without holding up others.
     async fn convert<T: Send + 'static>(
         &self,
         size_bytes: usize,
@@ -84,6 +88,7 @@ pub async fn serve_http(
         is_crowded: AtomicBool::new(false),
         page_maker: Mutex::new(()),
         converter: Mutex::new(()),
+        group_reader: Mutex::new(()),
     });
     connection::serve(listener, &api, routes().with_state(api.clone()), stop).await;
 }
@@ -91,6 +96,7 @@ pub async fn serve_http(
 fn routes() -> Router<Arc<Api>> {
     let endpoints = topics::routes()
         .merge(records::routes())
+        .merge(groups::routes())
         .merge(monitoring::routes())
         .route_layer(middleware::map_request(request::refuse_parameters_of_change));
     Router::new()

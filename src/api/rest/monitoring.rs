@@ -5,17 +5,13 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use super::error::Result;
-use super::{Api, NODE_ID};
+use super::{Api, NODE_ID, metrics};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The broker has no consumer groups.
-const CONSUMER_GROUP_COUNT: u64 = 0;
 
 pub(super) fn routes() -> Router<Arc<Api>> {
     Router::new()
@@ -23,7 +19,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         .route("/broker/health", get(broker_health))
         .route("/actuator/health", get(actuator_health))
         .route("/actuator/info", get(actuator_info))
-        .route("/actuator/prometheus", get(metrics))
+        .route("/actuator/prometheus", get(metrics::scrape))
 }
 
 async fn broker_info(State(api): State<Arc<Api>>, headers: HeaderMap) -> Json<Value> {
@@ -71,21 +67,4 @@ async fn actuator_health(State(api): State<Arc<Api>>) -> (StatusCode, Json<Value
 async fn actuator_info() -> Json<Value> {
     let description = env!("CARGO_PKG_DESCRIPTION");
     Json(json!({"app": {"name": "StreamFlow", "description": description, "version": VERSION}}))
-}
-
-async fn metrics(State(api): State<Arc<Api>>) -> Result<Response> {
-    let (totals, catalog) = (api.broker.totals().await?, api.broker.catalog());
-    let metrics = [
-        ("topics", "gauge", "Topics that exist", catalog.topics().len() as u64),
-        ("partitions", "gauge", "Partitions of all topics", catalog.partition_count()),
-        ("messages", "counter", "Records written", totals.record_count),
-        ("bytes", "counter", "Size of the batches written", totals.size_bytes),
-        ("consumer_groups", "gauge", "Consumer groups that exist", CONSUMER_GROUP_COUNT),
-    ];
-    let text = metrics.map(|(subject, kind, help, value)| {
-        let name = format!("streamflow_{subject}_total");
-        format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}.0\n")
-    });
-    let content_type = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
-    Ok((content_type, text.concat()).into_response())
 }
