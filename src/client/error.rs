@@ -67,9 +67,15 @@ pub enum Error {
     /// A fetched batch failed its checks.
     #[error(transparent)]
     Damaged(#[from] InvalidBatch),
-    /// The runtime that the producer was started on has shut down.
-    #[error("the producer has stopped")]
+    /// The runtime that the producer was started on, or a member's heartbeat thread, has ended.
+    #[error("the client has stopped")]
     Stopped,
+    /// The system refused what a member's heartbeats need.
+    #[error("cannot start the thread for heartbeats: {0}")]
+    NoThread(Arc<io::Error>),
+    /// The call does not fit what the consumer is doing.
+    #[error("{0}")]
+    Usage(&'static str),
 }
 
 impl Error {
@@ -82,6 +88,12 @@ impl Error {
             | Self::Unreadable { cause, .. } => cause.code(),
             _ => None,
         }
+    }
+
+    /// Whether the group refused a commit because the partition is not, or no longer, the
+    /// consumer's. Its next reader gets the uncommitted records again.
+    pub fn is_fenced(&self) -> bool {
+        matches!(self.code(), Some(ErrorCode::UNKNOWN_MEMBER | ErrorCode::REJOIN_GROUP))
     }
 
     /// Whether the same request may succeed in a moment.

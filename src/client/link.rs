@@ -48,6 +48,11 @@ impl Link {
         Ok(Self { connection: Some(Connection::open(address).await?), ..Self::new(address) })
     }
 
+    /// A second link to the same broker.
+    pub(super) fn another(&self) -> Self {
+        Self::new(&self.address)
+    }
+
     /// The connection, after one attempt to open it if there is none. Cancelling it loses nothing.
     pub(super) async fn connection(&mut self) -> Result<&mut Connection, Error> {
         let connection = self.take_connection().await?;

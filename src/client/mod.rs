@@ -1,4 +1,5 @@
-//! The client: a [`Producer`] and a [`Consumer`] on Tokio, over a pipelined [`Connection`].
+//! The client: a [`Producer`], a [`Consumer`] and a [`GroupConsumer`] on Tokio, over a pipelined
+//! [`Connection`].
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -23,7 +24,16 @@ mod error;
 mod link;
 mod producer;
 
+use std::hash::{BuildHasher, RandomState};
+use std::time::SystemTime;
+
 pub use connection::Connection;
-pub use consumer::{Consumer, ConsumerConfig, Message, Seek};
+pub use consumer::{Consumer, ConsumerConfig, GroupConfig, GroupConsumer, Message, Seek};
 pub use error::Error;
 pub use producer::{Delivery, NewRecord, Producer, ProducerConfig, Receipt};
+
+/// An id that no other client has. These keys come from the system, whereas an application can
+/// seed `fastrand`.
+fn random_id() -> u64 {
+    RandomState::new().hash_one(SystemTime::now())
+}

@@ -74,18 +74,12 @@ impl Assignment {
         let served = wanted.partition_point(|(key, _)| Some(key) <= self.served_first.as_ref());
         wanted.rotate_left(served);
 
-        let topics = wanted.chunk_by(|(a, _), (b, _)| a.0 == b.0).map(|wanted| {
-            let partitions = wanted
-                .iter()
-                .map(|&((_, number), at)| v2::Position { partition: number.cast_signed(), at });
-            v2::TopicPositions { name: wanted[0].0.0.clone(), partitions: partitions.collect() }
-        });
         let partition_bytes_max = (bytes_max / wanted.len()).max(PARTITION_BYTES_MIN);
         let fetch = v2::Fetch {
             wait_ms_max: wait.as_millis().try_into().unwrap_or(i32::MAX),
             bytes_max: bytes_max.try_into().unwrap_or(i32::MAX),
             partition_bytes_max: partition_bytes_max.try_into().unwrap_or(i32::MAX),
-            topics: topics.collect(),
+            topics: by_topic(&wanted),
         };
         self.in_flight = Some(wanted);
         Some(fetch)
@@ -175,6 +169,17 @@ impl Assignment {
         }
         Ok(taken)
     }
+}
+
+/// Positions as a request lists them, in the same order.
+pub(super) fn by_topic(positions: &[(PartitionKey, i64)]) -> Vec<v2::TopicPositions> {
+    let topics = positions.chunk_by(|(a, _), (b, _)| a.0 == b.0).map(|positions| {
+        let partitions = positions
+            .iter()
+            .map(|&((_, number), at)| v2::Position { partition: number.cast_signed(), at });
+        v2::TopicPositions { name: positions[0].0.0.clone(), partitions: partitions.collect() }
+    });
+    topics.collect()
 }
 
 fn open_batch(key: &PartitionKey, batch: &Batch, from: i64) -> Result<OpenBatch, InvalidBatch> {

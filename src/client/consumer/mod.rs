@@ -1,7 +1,9 @@
 //! Reading records.
 
 mod assignment;
+mod group;
 mod message;
+mod offsets;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +12,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use self::assignment::Assignment;
+pub use self::group::{GroupConfig, GroupConsumer};
 pub use self::message::Message;
 use super::Error;
 use super::link::Link;
@@ -106,28 +109,9 @@ impl Consumer {
         partitions: &[u32],
         at: Seek,
     ) -> Result<Vec<i64>, Error> {
-        let time = match at {
-            Seek::Start => v2::TIME_EARLIEST,
-            Seek::End | Seek::Offset(_) => v2::TIME_LATEST,
-            Seek::TimeMs(time_ms) => time_ms.max(0),
-        };
-        let positions = partitions
-            .iter()
-            .map(|number| v2::Position { partition: number.cast_signed(), at: time });
-        let topics =
-            vec![v2::TopicPositions { name: topic.into(), partitions: positions.collect() }];
-        let read = |reply: v2::Offsets| {
-            Error::check(&reply.status)?;
-            if reply.partitions.len() != partitions.len() {
-                return Err(Error::mismatched_reply());
-            }
-            let offsets = reply.partitions.iter().map(|found| {
-                Error::check(&found.status)?;
-                Ok(if let Seek::Offset(offset) = at { offset } else { found.offset })
-            });
-            offsets.collect()
-        };
-        self.control.call(&v2::ListOffsets { topics }, self.config.retry_timeout, read).await
+        let patience = self.config.retry_timeout;
+        let found = offsets::list(&mut self.control, topic, partitions, at, patience).await?;
+        Ok(if let Seek::Offset(offset) = at { vec![offset; found.len()] } else { found })
     }
 
     /// Reads `partitions` of `topic` from `at` on, besides the other partitions that are assigned.

@@ -7,7 +7,6 @@ mod record;
 #[cfg(test)]
 mod tests;
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -82,9 +81,8 @@ impl Producer {
     /// Connects to the broker at `HOST:PORT`. This first attempt is not repeated.
     pub async fn connect_with(address: &str, config: ProducerConfig) -> Result<Self, Error> {
         let link = Link::open(address).await?;
-        // Two producers with one id would lose records as each other's duplicates. These keys come
-        // from the system, whereas an application can seed `fastrand`.
-        let producer_id = (RandomState::new().hash_one(SystemTime::now()) >> 1).cast_signed();
+        // Two producers with one id would lose records as each other's duplicates.
+        let producer_id = (super::random_id() >> 1).cast_signed();
         let shared = Arc::new(Shared::new(config, Link::new(address), producer_id));
         tokio::spawn(Driver(shared.clone()).run(link));
         Ok(Self { shared })
