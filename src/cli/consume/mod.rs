@@ -1,5 +1,7 @@
 //! `streamflow consume`: one line for each record.
 
+mod group;
+
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
@@ -21,6 +23,7 @@ Records keep their order within a partition, and so within a key, but not across
 Examples:
   streamflow consume orders --key-separator :
   streamflow consume orders --from end --follow --json
+  streamflow consume orders --group kitchen --follow
   streamflow consume orders --from 2026-01-31T09:00:00+01:00 --limit 10")]
 pub(super) struct Args {
     /// The topic
@@ -28,6 +31,14 @@ pub(super) struct Args {
     /// Where to begin in each partition: start, end, an offset, or an RFC 3339 time
     #[arg(long, value_name = "PLACE", default_value = "start", value_parser = parse_place)]
     from: Seek,
+    /// Share the topic with this consumer group, resume from its offsets, and commit what is printed.
+    /// --from then applies only to partitions without a committed offset
+    #[arg(short, long, value_name = "NAME")]
+    group: Option<String>,
+    /// How long the group waits for this member if it dies, from 500ms to 30m
+    #[arg(long, value_name = "TIME", default_value = "10s", requires = "group")]
+    #[arg(value_parser = humantime::parse_duration)]
+    session_timeout: Duration,
     /// Read only this partition
     #[arg(short, long, value_name = "N")]
     partition: Option<u32>,
@@ -61,13 +72,88 @@ pub(super) fn parse_place(text: &str) -> Result<Seek, &'static str> {
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
     block_on(async {
-        let config = ConsumerConfig { retry_timeout: args.broker.timeout, ..Default::default() };
-        let consumer =
-            Consumer::connect_with(&args.broker.address, config).await.context(CONNECT_HINT)?;
-        let mut download = Download { args: &args, consumer, ends: Vec::new() };
-        download.assign().await?;
-        download.print_all().await
+        let connected = Consumer::connect_with(&args.broker.address, args.config()).await;
+        let mut consumer = connected.context(CONNECT_HINT)?;
+        let count = consumer.partition_count(&args.topic).await?;
+        let spans = args.spans(&mut consumer, count).await?;
+        if let Some(group) = &args.group {
+            drop(consumer);
+            return group::run(&args, group, spans).await;
+        }
+        let mut ends = vec![i64::MAX; count as usize];
+        for Span { partition, start, end } in spans {
+            consumer.seek(&args.topic, partition, start);
+            if !args.follow {
+                ends[partition as usize] = end;
+            }
+        }
+        Download { args: &args, consumer, ends }.print_all().await
     })
+}
+
+/// A partition to read: where `--from` is in it, and where it ended when the command started.
+struct Span {
+    partition: u32,
+    start: i64,
+    end: i64,
+}
+
+fn output() -> impl Write {
+    BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock())
+}
+
+impl Args {
+    fn config(&self) -> ConsumerConfig {
+        ConsumerConfig { retry_timeout: self.broker.timeout, ..Default::default() }
+    }
+
+    async fn spans(&self, consumer: &mut Consumer, count: u32) -> anyhow::Result<Vec<Span>> {
+        let partitions = match self.partition {
+            Some(partition) if partition >= count => {
+                bail!(crate::client::Error::NoSuchPartition { partition, partition_count: count })
+            }
+            Some(partition) => vec![partition],
+            None => Vec::from_iter(0..count),
+        };
+        let starts = consumer.offsets(&self.topic, &partitions, self.from).await?;
+        let ends = consumer.offsets(&self.topic, &partitions, Seek::End).await?;
+        if let (Seek::Offset(offset), Some(&end)) = (self.from, ends.iter().max())
+            && offset > end
+        {
+            bail!("offset {offset} is past the end: the next record gets offset {end} at most");
+        }
+        // One offset for all partitions can lie past the end of the shorter ones.
+        let span = |((partition, start), end)| Span { partition, start: i64::min(start, end), end };
+        Ok(partitions.into_iter().zip(starts).zip(ends).map(span).collect())
+    }
+
+    /// Prints and flushes `messages`, and returns how many they were.
+    fn print_all<'a>(
+        &self,
+        messages: impl IntoIterator<Item = &'a Message>,
+        output: &mut impl Write,
+    ) -> Result<usize, OutputError> {
+        let mut count = 0;
+        for message in messages {
+            self.print(message, output)?;
+            count += 1;
+        }
+        output.flush()?;
+        Ok(count)
+    }
+
+    fn print(&self, message: &Message, output: &mut impl Write) -> io::Result<()> {
+        if self.json {
+            serde_json::to_writer(&mut *output, message)?;
+        } else {
+            if let (Some(key), Some(separator)) = (&message.key, &self.key_separator) {
+                output.write_all(key)?;
+                output.write_all(separator.as_bytes())?;
+            }
+            output.write_all(message.value.as_deref().unwrap_or_default())?;
+        }
+        output.write_all(b"\n")
+    }
 }
 
 struct Download<'a> {
@@ -78,45 +164,14 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    async fn assign(&mut self) -> anyhow::Result<()> {
-        let Self { args: Args { topic, from, partition, follow, .. }, consumer, .. } = self;
-        let count = consumer.partition_count(topic).await?;
-        let partitions = match *partition {
-            Some(partition) if partition >= count => {
-                bail!(crate::client::Error::NoSuchPartition { partition, partition_count: count })
-            }
-            Some(partition) => vec![partition],
-            None => Vec::from_iter(0..count),
-        };
-        let starts = consumer.offsets(topic, &partitions, *from).await?;
-        let ends = consumer.offsets(topic, &partitions, Seek::End).await?;
-        if let (Seek::Offset(offset), Some(end)) = (from, ends.iter().max())
-            && offset > end
-        {
-            bail!("offset {offset} is past the end: the next record gets offset {end} at most");
-        }
-        self.ends = vec![i64::MAX; count as usize];
-        for ((partition, start), end) in partitions.into_iter().zip(starts).zip(ends) {
-            // One offset for all partitions can lie past the end of the shorter ones.
-            consumer.seek(topic, partition, start.min(end));
-            if !follow {
-                self.ends[partition as usize] = end;
-            }
-        }
-        Ok(())
-    }
-
     async fn print_all(&mut self) -> anyhow::Result<()> {
-        let mut output = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock());
+        let mut output = output();
         let mut left = self.args.limit.unwrap_or(usize::MAX);
         let mut refreshed_at = Instant::now();
         while left > 0 && self.unassign_finished() {
             let messages = self.consumer.poll(POLL_RECORDS_MAX, REFRESH_INTERVAL).await?;
-            for message in messages.iter().filter(|message| self.is_wanted(message)).take(left) {
-                self.print(message, &mut output).map_err(OutputError::from)?;
-                left -= 1;
-            }
-            output.flush().map_err(OutputError::from)?;
+            let wanted = messages.iter().filter(|message| self.is_wanted(message));
+            left -= self.args.print_all(wanted.take(left), &mut output)?;
             if self.args.follow && refreshed_at.elapsed() >= REFRESH_INTERVAL {
                 self.assign_added().await?;
                 refreshed_at = Instant::now();
@@ -149,18 +204,5 @@ impl Download<'_> {
     fn is_wanted(&self, message: &Message) -> bool {
         let first = if let Seek::Offset(offset) = self.args.from { offset } else { 0 };
         (first..self.ends[message.partition as usize]).contains(&message.offset)
-    }
-
-    fn print(&self, message: &Message, output: &mut impl Write) -> io::Result<()> {
-        if self.args.json {
-            serde_json::to_writer(&mut *output, message)?;
-        } else {
-            if let (Some(key), Some(separator)) = (&message.key, &self.args.key_separator) {
-                output.write_all(key)?;
-                output.write_all(separator.as_bytes())?;
-            }
-            output.write_all(message.value.as_deref().unwrap_or_default())?;
-        }
-        output.write_all(b"\n")
     }
 }
