@@ -61,13 +61,10 @@ impl Appends {
     /// Adds a batch. If the topic cannot take it, that is its outcome.
     pub fn push(&mut self, topic: &Topic, partition: i32, batch: ValidBatch) {
         let (size_bytes, size_bytes_max) = (batch.bytes().len(), topic.config.batch_bytes_max);
-        match topic.partition(partition) {
+        match topic.check_keyed(batch.all_keyed()).and_then(|()| topic.partition(partition)) {
             Err(error) => self.refuse(error),
             Ok(_) if size_bytes > size_bytes_max => {
                 self.refuse(BrokerError::BatchTooLarge { size_bytes, size_bytes_max });
-            }
-            Ok(_) if topic.config.compacts && !batch.all_keyed() => {
-                self.refuse(BrokerError::KeyRequired)
             }
             Ok(partition) => {
                 self.accepted.push(Append { slot: self.outcomes.len(), partition, batch });

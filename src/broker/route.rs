@@ -68,12 +68,13 @@ impl RoutedRecords {
         }
     }
 
-    /// Adds a record, unless its partition does not exist or it is too large for the topic.
+    /// Adds a record, unless the topic cannot take it.
     pub fn push(&mut self, record: LooseRecord<'_>) -> Result<()> {
         let LooseRecord { partition, timestamp_ms, key, value, headers } = record;
         let by_key = || key.map(|key| partition_for_key(key, self.topic.partition_count) as i32);
         let partition = partition.or_else(by_key).unwrap_or(self.keyless_partition);
         self.topic.partition(partition)?;
+        self.topic.check_keyed(key.is_some())?;
 
         let timestamp_ms = timestamp_ms.unwrap_or(self.now_ms);
         let size_bytes_max = self.topic.config.batch_bytes_max;

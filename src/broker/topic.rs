@@ -55,6 +55,11 @@ impl Topic {
         }
     }
 
+    /// Fails if the topic is compacted and not all records have keys.
+    pub(super) fn check_keyed(&self, all_keyed: bool) -> Result<()> {
+        (all_keyed || !self.config.compacts).then_some(()).ok_or(BrokerError::KeyRequired)
+    }
+
     /// All the topic's partitions, in order.
     pub fn partitions(&self) -> impl Iterator<Item = PartitionRef> {
         (0..self.partition_count).map(|number| PartitionRef::new(self.id, self.first_group, number))

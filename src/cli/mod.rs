@@ -28,7 +28,7 @@ struct Cli {
 enum Command {
     /// Run a broker
     Serve(settings::ServeSettings),
-    /// Create, list, describe and delete topics
+    /// Create, list, describe, alter, trim and delete topics
     Topic(topic::Args),
     /// Measure a broker under load, beside the most that the machine can do
     Bench(Box<crate::bench::BenchArgs>),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
-use clap::value_parser;
+use clap::{ArgGroup, value_parser};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use ureq::http::Method;
@@ -54,6 +54,38 @@ enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Add partitions to a topic, or change its settings
+    #[command(group = ArgGroup::new("change").required(true).multiple(true))]
+    Alter {
+        /// The topic's name
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        topic: String,
+        /// How many partitions the topic is to have
+        #[arg(short, long, value_name = "N", group = "change")]
+        partitions: Option<u32>,
+        /// A topic setting, such as retention.ms=604800000; may be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting, group = "change")]
+        config: Vec<(String, String)>,
+        /// A topic setting to put back to its default; may be repeated
+        #[arg(long, value_name = "NAME", group = "change")]
+        reset: Vec<String>,
+    },
+    /// Delete the oldest records of a topic, for good
+    #[command(group = ArgGroup::new("extent").required(true))]
+    Trim {
+        /// The topic's name
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        topic: String,
+        /// Only in this partition
+        #[arg(short, long, value_name = "N")]
+        partition: Option<u32>,
+        /// Delete the records before this offset
+        #[arg(long, value_name = "OFFSET", group = "extent", requires = "partition")]
+        before: Option<u64>,
+        /// Delete all records
+        #[arg(long, group = "extent")]
+        all: bool,
+    },
     /// Delete a topic and all its records, for good
     Delete {
         /// The topic's name
@@ -85,6 +117,18 @@ pub(super) fn run(Args { action, api }: Args) -> anyhow::Result<()> {
             if json {
                 return print_line(format_args!("{reply:#}"));
             }
+            Topic::deserialize(reply).context(UNEXPECTED_REPLY)?.print()
+        }
+        Action::Alter { topic, partitions, config, reset } => {
+            let reset = reset.into_iter().map(|name| (name, None));
+            let config = reset.chain(config.into_iter().map(|(name, value)| (name, Some(value))));
+            let body = json!({"partitions": partitions, "config": BTreeMap::from_iter(config)});
+            api.call(Method::PATCH, &["topics", &topic], Some(body))?;
+            print_line(format_args!("Changed topic {topic}."))
+        }
+        Action::Trim { topic, partition, before, all } => {
+            let body = json!({"partition": partition, "beforeOffset": before, "all": all});
+            let reply = api.call(Method::POST, &["topics", &topic, "trim"], Some(body))?;
             Topic::deserialize(reply).context(UNEXPECTED_REPLY)?.print()
         }
         Action::Delete { topic } => {

@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -27,6 +27,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
     Router::new()
         .route("/topics", get(list).post(create))
         .route("/topics/{topic}", get(describe).patch(alter).delete(delete))
+        .route("/topics/{topic}/trim", post(trim))
 }
 
 /// The value of a topic setting, as the text that the broker parses.
@@ -60,6 +61,16 @@ struct Creation {
 struct Alteration {
     partitions: Option<i64>,
     config: Option<BTreeMap<String, Option<SettingValue>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "what to delete, as an object")]
+struct Trimming {
+    partition: Option<i32>,
+    before_offset: Option<i64>,
+    /// Deleting everything is never what a missing field means.
+    #[serde(default)]
+    all: bool,
 }
 
 async fn list(State(api): State<Arc<Api>>) -> Result<Response> {
@@ -109,6 +120,35 @@ async fn alter(
 async fn delete(State(api): State<Arc<Api>>, Name(name): Name) -> Result<StatusCode> {
     api.broker.delete_topic(&name).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+async fn trim(
+    State(api): State<Arc<Api>>,
+    Name(name): Name,
+    Parsed(body): Parsed<Trimming>,
+) -> Result<Response> {
+    let topic = api.broker.catalog().topic(&name)?.clone();
+    let partitions = match body {
+        Trimming { partition: Some(partition), before_offset, all }
+            if before_offset.is_some() != all =>
+        {
+            vec![(topic.partition(partition)?, before_offset)]
+        }
+        Trimming { partition: None, before_offset: None, all: true } => {
+            topic.partitions().map(|partition| (partition, None)).collect()
+        }
+        _ => {
+            let cause =
+                "give `partition` with `beforeOffset`, or `all: true` with or without `partition`";
+            return Err(ApiError::bad_request(cause));
+        }
+    };
+    api.broker
+        .delete_records(partitions)
+        .await?
+        .into_iter()
+        .try_for_each(|start| start.map(drop))?;
+    Details::reply(api, topic).await
 }
 
 #[derive(Serialize)]
