@@ -97,6 +97,7 @@ impl Log {
         runtime::spawn(log.clone().until_failure(log.clone().write_journal()));
         runtime::spawn(log.clone().until_failure(log.clone().keep_up()));
         runtime::spawn(log.clone().until_failure(log.clone().checkpoint_when_due()));
+        runtime::spawn(log.clone().until_failure(log.clone().remove_when_due()));
         Ok(log)
     }
 
@@ -161,6 +162,7 @@ impl Log {
             journal.roll();
             Rc::make_mut(&mut self.segments.borrow_mut()).push(journal.active().segment.clone());
             self.upkeep.wake();
+            self.proposed.notify_one();
         }
     }
 
@@ -228,6 +230,11 @@ impl Log {
         action: impl FnOnce(&mut Partition) -> T,
     ) -> Option<T> {
         self.partitions.borrow_mut().get_mut(&key).map(action)
+    }
+
+    /// The offset that the next batch will get, which counts those that are not durable yet.
+    pub fn next_offset(&self, key: PartitionKey) -> i64 {
+        self.with_partition(key, |partition| partition.next_offset).unwrap_or(0)
     }
 
     /// Whether anything was ever proposed for a partition that has not been dropped since.

@@ -1,5 +1,7 @@
 //! What a shard keeps in memory for each partition that has ever been written to.
 
+use std::time::Duration;
+
 use rustc_hash::FxHashMap;
 
 use super::format::Trim;
@@ -43,8 +45,10 @@ pub(super) struct Partition {
     pub(super) compacted_bytes: u64,
     /// Set while compaction has tombstones to remove.
     pub(super) horizon: Option<Horizon>,
-    /// The timestamp by which the first entry expires, once retention has looked it up.
-    pub(super) oldest_timestamp_ms: Option<i64>,
+    /// Compaction has failed, and is not to be tried again before this.
+    pub(super) compact_from: Duration,
+    /// The timestamp and size of the first entry, once retention has found that it stays.
+    pub(super) oldest: Option<(i64, u32)>,
     /// Only segments of an order from `first_order` to `last_order` hold batches that count.
     pub(super) first_order: u64,
     pub(super) last_order: u64,
@@ -95,7 +99,7 @@ impl Partition {
     pub(super) fn trim(&mut self, trim: Trim) {
         if trim.start_offset > self.start_offset {
             self.start_offset = trim.start_offset;
-            self.oldest_timestamp_ms = None;
+            self.oldest = None;
             self.size_bytes = self.size_bytes.saturating_sub(trim.freed_bytes);
             self.compacted_bytes = self.compacted_bytes.saturating_sub(trim.freed_bytes);
         }

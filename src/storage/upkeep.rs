@@ -26,6 +26,7 @@ const PRODUCER_SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 pub(super) struct Upkeep {
     wanted: Notify,
     checkpoint_due: Notify,
+    removal_due: Notify,
     /// Held while a checkpoint is taken, and by whatever must be wholly in it or wholly out of it.
     pub(super) checkpointing: Mutex<()>,
     seals_since_checkpoint: Cell<u32>,
@@ -83,7 +84,6 @@ impl Log {
             if seals >= SEALS_PER_CHECKPOINT_MAX || (ticked && seals > 0) {
                 upkeep.checkpoint_due.notify_one();
             }
-            self.remove_obsolete().await?;
             if now >= sweep_at || upkeep.producer_count.get() > self.settings.producers_max {
                 sweep_at = now + PRODUCER_SWEEP_INTERVAL;
                 self.forget_producers().await;
@@ -172,7 +172,7 @@ impl Log {
         self.health()?;
         self.patiently(async || writer.store(&self.files, self.shard, &position).await).await?;
         self.upkeep.obsolete.borrow_mut().extend(unlisted);
-        self.upkeep.wake();
+        self.upkeep.removal_due.notify_one();
         Ok(())
     }
 
@@ -189,6 +189,19 @@ impl Log {
                 partition.producers.count()
             });
             quota.spend(1 + producer_count.unwrap_or(0)).await;
+        }
+    }
+
+    /// A task of its own, because all the others can be waiting for the space that it frees.
+    pub(super) async fn remove_when_due(self: Rc<Self>) -> Result<()> {
+        loop {
+            if self.upkeep.obsolete.borrow().is_empty() {
+                self.upkeep.removal_due.notified().await;
+            } else {
+                runtime::timeout_at(runtime::now() + TICK, self.upkeep.removal_due.notified())
+                    .await;
+            }
+            self.remove_obsolete().await?;
         }
     }
 

@@ -25,30 +25,25 @@ struct JournalFile {
 impl Log {
     pub(super) async fn write_journal(self: Rc<Self>) -> Result<()> {
         let first = self.journal.borrow().active().segment.info.clone();
-        let mut current = self.clone().prepare_file(first, 0).await?;
+        let mut open = Some(self.clone().prepare_file(first, 0).await?);
         let mut next: Option<Pending<Result<JournalFile>>> = None;
         loop {
             let Some(write) = self.journal.borrow_mut().take_write() else {
+                // A removed file keeps its space for as long as it is open.
+                open.take_if(|file| file.id != self.journal.borrow().active().segment.info.id);
                 self.proposed.notified().await;
                 continue;
             };
             let info = &write.segment.info;
-            if current.id != info.id {
-                self.wait_until(|| {
-                    self.journal.borrow().unsealed_before(info.order) <= UNSEALED_BEHIND_MAX
-                })
-                .await?;
-                current = match next.take() {
-                    Some(prepared) => prepared.await?,
-                    None => self.clone().prepare_file(info.clone(), 0).await?,
-                };
-                assert_eq!(current.id, info.id, "no segment ends without a commit");
-            }
+            let current = match open.take().filter(|file| file.id == info.id) {
+                Some(file) => open.insert(file),
+                None => open.insert(self.enter_segment(info, next.take()).await?),
+            };
 
             let length = write.commits.iter().map(|commit| commit.len() as u64).sum::<u64>();
             let end = u64::from(write.position) + length;
             if end > current.allocated_bytes {
-                self.grow(&mut current, end).await?;
+                self.grow(current, end).await?;
             }
             if next.is_none() && end > self.settings.segment_bytes as u64 / 2 {
                 next = self.prepare_ahead(current.id);
@@ -57,6 +52,23 @@ impl Log {
             current.file.write_durably_at(write.position.into(), write.commits.clone()).await?;
             self.apply(write);
         }
+    }
+
+    async fn enter_segment(
+        self: &Rc<Self>,
+        info: &SegmentInfo,
+        prepared: Option<Pending<Result<JournalFile>>>,
+    ) -> Result<JournalFile> {
+        self.wait_until(|| {
+            self.journal.borrow().unsealed_before(info.order) <= UNSEALED_BEHIND_MAX
+        })
+        .await?;
+        let file = match prepared {
+            Some(prepared) => prepared.await?,
+            None => self.clone().prepare_file(info.clone(), 0).await?,
+        };
+        assert_eq!(file.id, info.id, "no segment ends without a commit");
+        Ok(file)
     }
 
     /// Shows a durable write to readers and to those who wait for it.

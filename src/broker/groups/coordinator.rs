@@ -191,7 +191,13 @@ impl Shard {
         let (catalog, now, now_ms) =
             (self.shared.catalog.load(), runtime::now(), runtime::unix_time_ms());
         let mut groups = groups.borrow_mut();
-        let group = groups.entry(id.clone()).or_default();
+        let group = groups.entry(id.clone()).or_insert_with(|| {
+            // Each generation has added a record, so this is past all those of an earlier group of
+            // the same id, whose members could otherwise pass for the new ones.
+            let mut group = Group::default();
+            group.membership.generation = self.log.next_offset(log_of(id).key) as i32 & i32::MAX;
+            group
+        });
         let mut visit = Visit {
             membership: &mut group.membership,
             offsets: &mut group.offsets,

@@ -182,7 +182,7 @@ impl Membership {
         member.silent_at = now + member.subscription.session_timeout;
         let is_waiting = member.held.len() < member.target.len();
         if member.generation != self.generation
-            || (is_waiting && !available(member, &self.held).is_empty())
+            || (is_waiting && !available(member, &self.held).iter().all(|key| member.holds(*key)))
         {
             return Err(GroupError::Rejoin);
         }
@@ -278,10 +278,12 @@ impl Membership {
     }
 }
 
-/// The part of a member's target that is not `taken`.
+/// The part of a member's target that nobody else has `taken`.
 fn available(member: &Member, taken: &BTreeSet<PartitionKey>) -> Vec<PartitionKey> {
-    let (mut free, blocked): (Vec<PartitionKey>, Vec<_>) =
-        member.target.iter().partition(|partition| !taken.contains(partition));
+    let (mut free, blocked): (Vec<PartitionKey>, Vec<_>) = member
+        .target
+        .iter()
+        .partition(|&&partition| !taken.contains(&partition) || member.holds(partition));
     if member.subscription.by_number {
         let blocked: BTreeSet<_> = blocked.iter().map(|key| key.partition).collect();
         free.retain(|key| !blocked.contains(&key.partition));

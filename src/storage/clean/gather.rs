@@ -5,14 +5,15 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rustc_hash::FxHashMap;
 
 use super::ITEMS_PER_YIELD;
-use crate::runtime::Quota;
-use crate::storage::Log;
+use crate::runtime::{self, Quota};
 use crate::storage::error::Result;
 use crate::storage::index::IndexEntry;
 use crate::storage::read::{blocks_of, stretches, verified};
 use crate::storage::segment::{Segment, SegmentId};
+use crate::storage::{Log, PartitionKey};
 
 /// Entries are sorted by position within parts of a file this large, so that no sort takes long.
 const BUCKET_BYTES: u32 = 256 << 10;
@@ -88,6 +89,60 @@ impl Window {
             .entries
             .into_iter()
             .map(move |entry| (entry, payloads.split_to(entry.payload_bytes as usize))))
+    }
+}
+
+/// Loads the entries of some partitions in turn, a window at a time.
+pub(super) struct Source<'a> {
+    log: &'a Log,
+    /// What is left, last first: partition, offset and end offset.
+    ranges: Vec<(PartitionKey, i64, i64)>,
+    /// The size of the entries so far in each segment.
+    visited: FxHashMap<SegmentId, (Rc<Segment>, u64)>,
+}
+
+impl<'a> Source<'a> {
+    /// Each range is a partition, a first offset and an end offset.
+    pub(super) fn new(
+        log: &'a Log,
+        ranges: impl DoubleEndedIterator<Item = (PartitionKey, i64, i64)>,
+    ) -> Self {
+        Self { log, ranges: ranges.rev().collect(), visited: FxHashMap::default() }
+    }
+
+    /// Counts all that has been loaded as dead.
+    pub(super) fn free_visited(self) {
+        self.visited.into_values().for_each(|(segment, bytes)| segment.usage.free(bytes));
+    }
+
+    pub(super) async fn next(
+        &mut self,
+    ) -> Result<Option<impl Iterator<Item = (IndexEntry, Bytes)> + use<>>> {
+        let mut window = Window::default();
+        while let Some((key, offset, end_offset)) = self.ranges.last_mut() {
+            let mut cursor = self.log.cursor(*key, *offset);
+            while let Some(cursor) = cursor.as_mut().filter(|_| offset < end_offset)
+                && let Some((segment, entries)) = cursor.next().await?
+            {
+                let visited =
+                    self.visited.entry(segment.info.id).or_insert_with(|| (segment.clone(), 0));
+                for entry in entries {
+                    if entry.base_offset >= *end_offset {
+                        *offset = *end_offset;
+                        break;
+                    }
+                    if window.size_bytes() >= self.log.settings.rewrite_bytes / 2 {
+                        return window.load(self.log).await.map(Some);
+                    }
+                    window.push(&segment, entry);
+                    visited.1 += entry.size_bytes();
+                    *offset = entry.end_offset;
+                }
+                runtime::yield_now().await;
+            }
+            self.ranges.pop();
+        }
+        if window.size_bytes() == 0 { Ok(None) } else { window.load(self.log).await.map(Some) }
     }
 }
 

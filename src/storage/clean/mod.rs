@@ -12,10 +12,12 @@ mod compaction;
 mod gather;
 mod retention;
 mod rewrite;
+mod sieve;
 mod sorted;
 mod usage;
 
 use std::cell::Cell;
+use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -72,6 +74,7 @@ impl Log {
     async fn clean(self: Rc<Self>, topics: &dyn Topics) -> Result<()> {
         let delay = self.settings.cleaning_delay;
         let (mut round_at, mut compact_at) = (runtime::now(), runtime::now() + delay);
+        let mut rewrote = false;
         let mut quiet_since = (self.proposed(), runtime::now());
         loop {
             self.health()?;
@@ -86,20 +89,12 @@ impl Log {
                     self.roll_if_wasteful(topics).await;
                 }
             }
-            if now >= compact_at {
-                let pause = match self.compact(topics).await {
-                    Ok(has_more) => {
-                        if has_more {
-                            Duration::ZERO
-                        } else {
-                            delay
-                        }
-                    }
-                    Err(error) => self.put_off(error)?,
-                };
+            // A pass leaves dead copies behind, which should go before the next makes more.
+            if now >= compact_at && (!rewrote || now >= compact_at + delay * RETRY_DELAYS) {
+                let pause = if self.compact(topics).await? { Duration::ZERO } else { delay };
                 compact_at = runtime::now() + pause;
             }
-            let rewrote = self.rewrite_some(topics).await?;
+            rewrote = self.rewrite_some(topics).await?;
             drop(exclusive);
             if !rewrote {
                 runtime::sleep_until(round_at.min(compact_at)).await;
@@ -113,12 +108,17 @@ impl Log {
         if error.is_failed_write() {
             return Err(error);
         }
+        self.complain(error);
+        Ok(self.settings.cleaning_delay * RETRY_DELAYS)
+    }
+
+    /// Logs why space is not being freed, unless something has been logged lately.
+    fn complain(&self, cause: impl Display) {
         let (now, pause) = (runtime::now(), self.settings.cleaning_delay * RETRY_DELAYS);
         if self.cleaning.complained_at.get().is_none_or(|then| now >= then + pause) {
             self.cleaning.complained_at.set(Some(now));
-            tracing::error!("shard {} cannot free some space: {error}", self.shard.index);
+            tracing::error!("shard {} cannot free some space: {cause}", self.shard.index);
         }
-        Ok(pause)
     }
 
     /// This shard's partitions, among those of topics that have something to clean, in order.

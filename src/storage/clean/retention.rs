@@ -80,19 +80,20 @@ impl Log {
     ) -> Result<Option<i64>> {
         let expired_before_ms =
             policy.retention_ms.map_or(i64::MIN, |age| now_ms.saturating_sub(age));
-        let Some((size_bytes, oldest_ms)) =
-            self.with_partition(key, |p| (p.size_bytes, p.oldest_timestamp_ms))
+        let Some((size_bytes, oldest)) = self.with_partition(key, |p| (p.size_bytes, p.oldest))
         else {
             return Ok(None);
         };
         let mut excess_bytes =
             policy.retention_bytes.map_or(0, |limit| size_bytes.saturating_sub(limit));
-        if excess_bytes == 0 && oldest_ms.unwrap_or(i64::MIN) >= expired_before_ms {
+        let (oldest_ms, first_bytes) = oldest.unwrap_or((i64::MIN, 1));
+        if excess_bytes < first_bytes.into() && oldest_ms >= expired_before_ms {
             return Ok(None);
         }
 
-        let (mut start_offset, mut oldest_ms) = (None, None);
+        let (mut start_offset, mut oldest_ms, mut first_bytes) = (None, None, None);
         self.walk(key, |_, entry| {
+            first_bytes.get_or_insert(entry.payload_bytes);
             let is_excess = u64::from(entry.payload_bytes) <= excess_bytes;
             excess_bytes =
                 if is_excess { excess_bytes - u64::from(entry.payload_bytes) } else { 0 };
@@ -106,10 +107,8 @@ impl Log {
             oldest_ms.is_none()
         })
         .await?;
-        self.with_partition(key, |partition| {
-            partition.oldest_timestamp_ms =
-                oldest_ms.or(Some(now_ms)).filter(|_| start_offset.is_none())
-        });
+        let oldest = oldest_ms.or(Some(now_ms)).zip(first_bytes).filter(|_| start_offset.is_none());
+        self.with_partition(key, |partition| partition.oldest = oldest);
         Ok(start_offset)
     }
 
