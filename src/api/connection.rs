@@ -73,7 +73,7 @@ struct Unanswered<P> {
 }
 
 pub(super) struct Connection<'a, P: Protocol> {
-    socket: Socket,
+    socket: &'a Socket,
     memory: &'a RequestMemory,
     protocol: P,
     queue: RefCell<VecDeque<Unanswered<P::Pending>>>,
@@ -86,7 +86,7 @@ pub(super) struct Connection<'a, P: Protocol> {
 }
 
 impl<'a, P: Protocol> Connection<'a, P> {
-    pub(super) fn new(socket: Socket, memory: &'a RequestMemory, protocol: P) -> Self {
+    pub(super) fn new(socket: &'a Socket, memory: &'a RequestMemory, protocol: P) -> Self {
         Self {
             socket,
             memory,
@@ -102,7 +102,7 @@ impl<'a, P: Protocol> Connection<'a, P> {
 
     /// Serves requests until the client has no more, or until `draining` turns true.
     pub(super) async fn serve(&self, mut draining: watch::Receiver<bool>) -> io::Result<()> {
-        let mut frames = FrameReader::new(&self.socket, self.memory);
+        let mut frames = FrameReader::new(self.socket, self.memory);
         let drained = Cell::new(false);
         let read = async {
             let outcome = tokio::select! {
@@ -228,7 +228,7 @@ impl<'a, P: Protocol> Connection<'a, P> {
     async fn flush(&self) -> io::Result<()> {
         let buffers = self.outbox.borrow_mut().chunks.take();
         if !buffers.is_empty() {
-            frames::send(&self.socket, self.memory, buffers).await?;
+            frames::send(self.socket, self.memory, buffers).await?;
         }
         self.outbox.borrow_mut().reservations.clear();
         Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::broker::RequestMemory;
+use crate::broker::{Broker, BrokerError, Fetch, Fetched, RequestMemory};
 use crate::runtime::host::Socket;
 use crate::runtime::{self, Budget, Reservation};
 
@@ -74,6 +74,22 @@ pub(super) async fn send(
     Ok(())
 }
 
+/// Fetches for a reply on `socket`. When memory is short, it waits until the client reads, and takes
+/// only what the kernel will, so that a client that has stopped reading holds none.
+pub(super) async fn fetch_for(
+    socket: &Socket,
+    broker: &Broker,
+    memory: &RequestMemory,
+    mut fetch: Fetch,
+) -> Result<Fetched, BrokerError> {
+    if let Some(fetched) = broker.fetch_if_spare(&fetch, &memory.replies).await? {
+        return Ok(fetched);
+    }
+    // If the socket has failed, so will the reply.
+    fetch.bytes_max = fetch.bytes_max.min(socket.room_to_send().await.unwrap_or(0));
+    broker.fetch(fetch, &memory.replies).await
+}
+
 pub(super) struct FrameReader<'a> {
     socket: &'a Socket,
     memory: &'a RequestMemory,
@@ -110,7 +126,7 @@ impl<'a> FrameReader<'a> {
     ) -> io::Result<(Bytes, Option<Reservation>)> {
         self.peek(size_bytes.min(BUFFER_BYTES)).await?;
         let reservation = match cost {
-            Some((budget, bytes)) => Some(budget.reserve(bytes).await),
+            Some((budget, bytes)) => Some(self.reserve(size_bytes, budget, bytes).await?),
             None => None,
         };
         if size_bytes <= self.buffer.len() {
@@ -126,6 +142,23 @@ impl<'a> FrameReader<'a> {
             pace.step(self.socket.receive(&mut frame, missing)).await?;
         }
         Ok((frame.freeze(), reservation))
+    }
+
+    /// When memory is short, a frame gets its share only once the kernel has all of it, so that a
+    /// client that stops halfway holds none.
+    async fn reserve(
+        &self,
+        size_bytes: usize,
+        budget: &Budget,
+        cost_bytes: usize,
+    ) -> io::Result<Reservation> {
+        if let missing_bytes @ 1.. = size_bytes.saturating_sub(self.buffer.len()) {
+            if let Some(reservation) = budget.try_reserve_spare(cost_bytes) {
+                return Ok(reservation);
+            }
+            self.socket.arrived(missing_bytes).await?;
+        }
+        Ok(budget.reserve(cost_bytes).await)
     }
 
     /// Ends the connection without a reset, which could make the client lose replies.

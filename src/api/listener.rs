@@ -55,8 +55,8 @@ async fn accept(listener: TcpListener, broker: &Broker, draining: &watch::Sender
             let _slot = slot;
             let Ok(socket) = Socket::adopt(stream) else { return };
             let memory = own_broker.memory(shard);
-            let protocol = Native::new(&own_broker, memory);
-            if let Err(error) = Connection::new(socket, memory, protocol).serve(draining).await {
+            let protocol = Native::new(&socket, &own_broker, memory);
+            if let Err(error) = Connection::new(&socket, memory, protocol).serve(draining).await {
                 tracing::debug!("a connection ended: {error}");
             }
         });

@@ -68,13 +68,37 @@ struct Allowance {
     /// Nothing has been found, so the first batch is taken whatever its size, and nothing is
     /// reserved, so waiting for memory cannot deadlock.
     is_first: bool,
+    /// Only the spare half of the budget may be used, and nothing is waited for.
+    is_sparing: bool,
+    /// There were batches to return, but no memory for them.
+    fell_short: bool,
 }
 
 impl Broker {
     /// Reads batches, within `budget`.
     pub async fn fetch(&self, fetch: Fetch, budget: &Arc<Budget>) -> Result<Fetched> {
+        Ok(self.fetch_within(&fetch, budget, false).await?.0)
+    }
+
+    /// Like [`Self::fetch`], for a reader that may be slow to let go of the batches. `None` if there
+    /// are some, but no [spare](Budget::try_reserve_spare) memory for them.
+    pub async fn fetch_if_spare(
+        &self,
+        fetch: &Fetch,
+        budget: &Arc<Budget>,
+    ) -> Result<Option<Fetched>> {
+        let (fetched, left) = self.fetch_within(fetch, budget, true).await?;
+        Ok(Some(fetched).filter(|fetched| !left.fell_short || !fetched.reservations.is_empty()))
+    }
+
+    async fn fetch_within(
+        &self,
+        fetch: &Fetch,
+        budget: &Arc<Budget>,
+        is_sparing: bool,
+    ) -> Result<(Fetched, Allowance)> {
         let is_wide = fetch.targets.len() >= WIDE_FETCH_PARTITIONS_MIN;
-        let parts = self.by_shard(fetch.targets, |target| target.partition);
+        let parts = self.by_shard(fetch.targets.iter().copied(), |target| target.partition);
         let parts: Vec<(usize, Arc<[FetchTarget]>)> =
             parts.into_iter().map(|(shard, targets)| (shard, targets.into())).collect();
 
@@ -90,8 +114,12 @@ impl Broker {
         }
 
         let mut fetched = Fetched::default();
-        let mut allowance =
-            Allowance { bytes: fetch.bytes_max.min(FETCH_BYTES_MAX), is_first: true };
+        let mut allowance = Allowance {
+            bytes: fetch.bytes_max.min(FETCH_BYTES_MAX),
+            is_first: true,
+            is_sparing,
+            fell_short: false,
+        };
         for (shard, targets) in parts {
             let budget = budget.clone();
             let read = async move |shard: Rc<Shard>| shard.read(&targets, allowance, &budget).await;
@@ -101,7 +129,7 @@ impl Broker {
             fetched.reservations.extend(part.reservations);
         }
         fetched.partitions.sort_by_key(|(tag, _)| *tag);
-        Ok(fetched)
+        Ok((fetched, allowance))
     }
 }
 
@@ -159,9 +187,11 @@ impl Shard {
         let size_bytes = plans.iter().map(|(_, plan)| plan.size_bytes()).sum();
         let reservation = match size_bytes {
             0 => None,
+            _ if allowance.is_sparing => budget.try_reserve_spare(size_bytes),
             _ if may_wait => Some(budget.reserve(size_bytes).await),
             _ => budget.try_reserve(size_bytes),
         };
+        allowance.fell_short |= size_bytes > 0 && reservation.is_none();
         if reservation.is_some() {
             let loads =
                 plans.into_iter().map(async |(index, plan)| (index, self.log.load(plan).await));

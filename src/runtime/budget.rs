@@ -41,6 +41,13 @@ impl Budget {
         permit.ok().map(|permit| Reservation { _permit: permit.into() })
     }
 
+    /// Borrows `bytes` if that leaves half of the budget free. This is for a holder that a client
+    /// can keep waiting: however many of those there are, the other half stays for the rest.
+    pub fn try_reserve_spare(&self, bytes: usize) -> Option<Reservation> {
+        let is_spare = self.semaphore.available_permits() >= bytes + self.capacity_bytes / 2;
+        is_spare.then(|| self.try_reserve(bytes)).flatten()
+    }
+
     /// Borrows `bytes`, waiting for them if need be. To avoid deadlock, the caller must hold no
     /// reservation from this budget that it would release only afterwards.
     pub async fn reserve(&self, bytes: usize) -> Reservation {

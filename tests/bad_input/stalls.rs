@@ -72,7 +72,6 @@ fn a_crowd_that_stops_within_large_frames_holds_up_no_small_request() {
 }
 
 #[test]
-#[ignore = "fails: each stalled frame in turn holds the memory for a second"]
 fn a_crowd_that_stops_within_large_frames_holds_up_no_large_request() {
     let server = Server::smallest();
     let _crowd = halfway_senders(&server, CROWD);
@@ -83,7 +82,8 @@ fn a_crowd_that_stops_within_large_frames_holds_up_no_large_request() {
 #[test]
 fn a_sender_that_stalls_is_disconnected_when_another_needs_its_memory() {
     let server = Server::smallest();
-    let mut senders = halfway_senders(&server, 1);
+    // More than the kernel holds, so the broker has had to reserve memory for it.
+    let mut senders = stalled(&server, 1, |index| frame_start(index, 11 << 20));
     server.connect().assert_served(&SIZES_BYTES);
     senders[0].expect_end();
 }
@@ -102,7 +102,6 @@ fn a_crowd_that_does_not_read_holds_up_no_writer() {
 }
 
 #[test]
-#[ignore = "fails: each unread reply in turn holds the memory for a second or two"]
 fn a_crowd_that_does_not_read_holds_up_no_reader() {
     let server = Server::smallest();
     let _crowd = deaf_readers(&server, CROWD);
@@ -113,8 +112,11 @@ fn a_crowd_that_does_not_read_holds_up_no_reader() {
 #[test]
 fn a_reader_that_stalls_is_disconnected_when_another_needs_its_memory() {
     let server = Server::smallest();
-    let mut readers = deaf_readers(&server, 1);
-    assert_eq!(server.connect().read_all("t", 0).len(), 200);
+    // One batch that is more than the kernel takes, so the broker has to hold the rest.
+    server.connect().append("t", 0, batch(&[value(1, 10_000_000)])).unwrap();
+    let mut readers = stalled(&server, 1, |_| frame(&fetch("t", [(0, 0)])).repeat(20));
+    readers[0].stream.peek(&mut [0]).unwrap();
+    assert_eq!(server.connect().read_all("t", 0).len(), 1);
     assert!((0..20).any(|_| readers[0].try_receive::<v2::Fetch>().is_err()));
 }
 

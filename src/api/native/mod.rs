@@ -13,12 +13,14 @@ use self::groups::done;
 use super::connection::{Framing, Outbox, Protocol};
 use crate::broker::{Appending, Broker, RequestMemory};
 use crate::runtime::Reservation;
+use crate::runtime::host::Socket;
 use crate::wire::{
     self, ApiKey, ErrorCode, FRAME_BYTES_MAX, FrameHeader, REQUEST_ELEMENTS_MAX, Request, Status,
     Wire,
 };
 
 pub(super) struct Native<'a> {
+    socket: &'a Socket,
     broker: &'a Broker,
     memory: &'a RequestMemory,
 }
@@ -73,8 +75,8 @@ fn decode<R: Wire>(payload: Bytes) -> Result<R, Status> {
 }
 
 impl<'a> Native<'a> {
-    pub(super) fn new(broker: &'a Broker, memory: &'a RequestMemory) -> Self {
-        Self { broker, memory }
+    pub(super) fn new(socket: &'a Socket, broker: &'a Broker, memory: &'a RequestMemory) -> Self {
+        Self { socket, broker, memory }
     }
 
     async fn answer_query(&self, to: Replier<'_>, payload: Result<Bytes, Status>) {

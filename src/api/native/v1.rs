@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::{Native, Refusal, decode};
 use crate::api::connection::Outbox;
+use crate::api::frames::fetch_for;
 use crate::broker::{Appends, BrokerError, Fetch, FetchTarget, Topic};
 use crate::record::{Batch, BatchBuilder, InvalidBatch};
 use crate::runtime;
@@ -61,7 +62,8 @@ impl Native<'_> {
         };
         // Compaction can leave a batch with no records at or after the offset.
         while reply.count == 0 {
-            let mut fetched = self.broker.fetch(fetch.clone(), &self.memory.replies).await?;
+            let mut fetched =
+                fetch_for(self.socket, self.broker, self.memory, fetch.clone()).await?;
             let Some((_, found)) = fetched.partitions.pop() else { break };
             let batches = found?.batches;
             if batches.is_empty() || count_max == 0 {

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::status::Causes;
 use super::{Native, Refusal};
 use crate::api::connection::Outbox;
+use crate::api::frames::fetch_for;
 use crate::broker::{
     Appends, BrokerError, Catalog, Fetch, FetchTarget, OffsetQuery, PartitionRef, Topic,
 };
@@ -110,7 +111,7 @@ impl Native<'_> {
         let wait_ms = if found.is_empty() { request.wait_ms_max.max(0) } else { 0 };
         let wait_max = Duration::from_millis(wait_ms as u64);
         let fetch = Fetch { targets, bytes_max: request.bytes_max.max(0) as usize, wait_max };
-        let fetched = self.broker.fetch(fetch, &self.memory.replies).await?;
+        let fetched = fetch_for(self.socket, self.broker, self.memory, fetch).await?;
         outbox.borrow_mut().reservations.extend(fetched.reservations);
 
         found.extend(fetched.partitions);

@@ -87,6 +87,34 @@ impl Socket {
         outcome.bytes().inspect(|&sent| consume(buffers, sent))
     }
 
+    /// Waits until the kernel holds `bytes` that have not been received, or as many as it will
+    /// hold, or the connection has ended.
+    pub async fn arrived(&self, bytes: usize) -> io::Result<()> {
+        self.set_receive_low_water(bytes.try_into().unwrap_or(i32::MAX))?;
+        self.ready(libc::POLLIN).await?;
+        self.set_receive_low_water(1)
+    }
+
+    fn set_receive_low_water(&self, bytes: i32) -> io::Result<()> {
+        let (fd, value) = (self.stream.as_raw_fd(), (&raw const bytes).cast());
+        // SAFETY: the option takes an `int`, and that is what the pointer and length describe.
+        let result = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, 4) };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Waits until the kernel has room for a send, and says about how much it will take at once.
+    pub async fn room_to_send(&self) -> io::Result<usize> {
+        self.ready(libc::POLLOUT).await?;
+        // A writable socket has a third of its buffer free, which also holds some bookkeeping.
+        Ok(rustix::net::sockopt::socket_send_buffer_size(&self.stream)? / 4)
+    }
+
+    async fn ready(&self, events: i16) -> io::Result<()> {
+        let entry = opcode::PollAdd::new(self.fd(), events as u32).build();
+        // SAFETY: the resources own the descriptor, and the entry points to nothing else.
+        unsafe { self.ring.start(entry, self.stream.clone()) }.await.0.bytes().map(drop)
+    }
+
     /// Whether bytes have arrived that no receive has taken.
     pub fn has_unread(&self) -> bool {
         rustix::io::ioctl_fionread(&self.stream).is_ok_and(|bytes| bytes > 0)
