@@ -14,7 +14,7 @@ use crate::storage::{LogGroup, PartitionKey, StorageError};
 /// The log that the catalog is kept in.
 pub(super) const CATALOG_LOG: PartitionRef = PartitionRef::new(0, LogGroup(0), 0);
 
-const TOPIC_KEY_PREFIX: &str = "topic/";
+pub(super) const TOPIC_KEY_PREFIX: &str = "topic/";
 const COUNTERS_KEY: &str = "counters";
 
 /// The topics at one moment. A copy is cheap, and shares its parts with the original.

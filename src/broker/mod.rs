@@ -6,6 +6,7 @@
 
 mod append;
 mod catalog;
+mod check;
 mod cleanup;
 mod config;
 mod controller;
@@ -22,6 +23,7 @@ mod topic;
 
 pub use append::{Appending, Appends};
 pub use catalog::Catalog;
+pub use check::{CheckReport, check};
 pub use config::TopicConfig;
 pub use controller::{NewTopic, TopicChange};
 pub use error::BrokerError;

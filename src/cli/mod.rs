@@ -1,5 +1,6 @@
 //! The command line. A command is a module with an `Args` and a `run`, and a line in `Command`.
 
+mod check;
 mod consume;
 mod group;
 pub(crate) mod http;
@@ -38,6 +39,8 @@ enum Command {
     Consume(consume::Args),
     /// List, describe, reset and delete consumer groups
     Group(group::Args),
+    /// Verify the data directory of a stopped broker, or repair it
+    Check(check::Args),
 }
 
 impl Command {
@@ -49,6 +52,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Group(args) => group::run(args),
+            Self::Check(args) => check::run(args),
         }
     }
 }

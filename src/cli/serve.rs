@@ -53,7 +53,7 @@ async fn serve(
     (binary, http): (TcpListener, TcpListener),
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let broker = starting.await.context("cannot open the data directory")?;
+    let broker = starting.await.map_err(super::check::explain_refusal)?;
     let address = binary.local_addr()?;
     // A broker whose output nobody reads still serves.
     let _ = print_line(format_args!("listening on {address}, http on {}", http.local_addr()?));

@@ -99,6 +99,19 @@ impl Batch {
         Ok(ValidBatch { batch, all_keyed })
     }
 
+    /// A batch without records or timestamp that takes readers past `offset_count` offsets, which
+    /// must be at least 1, before `end_offset`.
+    pub fn placeholder(end_offset: i64, offset_count: i32) -> Self {
+        Self::edited(vec![0; BatchHeader::BYTES], |batch| {
+            BatchHeader::assign(batch, end_offset - i64::from(offset_count), -1);
+            header::set(batch, header::MAGIC, [2]);
+            header::set(batch, header::LAST_OFFSET_DELTA, (offset_count - 1).to_be_bytes());
+            header::set(batch, header::BASE_TIMESTAMP, (-1i64).to_be_bytes());
+            header::set(batch, header::MAX_TIMESTAMP, (-1i64).to_be_bytes());
+            header::set_producer(batch, None);
+        })
+    }
+
     pub(super) fn edited(mut bytes: Vec<u8>, edit: impl FnOnce(&mut [u8])) -> Self {
         edit(&mut bytes);
         header::seal(&mut bytes);
@@ -127,7 +140,7 @@ impl Batch {
     }
 
     /// The same batch with only the records that `keep` accepts, each still at its offset.
-    /// `None` if there are none.
+    /// `None` if that removes the last of them. A [`Self::placeholder`] stays.
     pub fn retain(
         &self,
         mut keep: impl FnMut(&Record<'_>) -> bool,
@@ -142,8 +155,8 @@ impl Batch {
             }
         }
         Ok(match count {
-            0 => None,
             _ if count == self.header().record_count() => Some(self.clone()),
+            0 => None,
             _ => Some(Self::edited(kept, |batch| {
                 header::set(batch, header::RECORD_COUNT, count.to_be_bytes());
             })),

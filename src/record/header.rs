@@ -106,6 +106,11 @@ impl<'a> BatchHeader<'a> {
         })
     }
 
+    /// Whether the batch says that it is in format 2. Its checksum does not cover that.
+    pub fn has_known_format(self) -> bool {
+        self.field(MAGIC) == [2]
+    }
+
     pub(super) fn attributes(self) -> u16 {
         u16::from_be_bytes(self.field(ATTRIBUTES))
     }

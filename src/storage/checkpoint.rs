@@ -185,7 +185,7 @@ impl CheckpointWriter {
         };
         let root = stored::Checkpoint::create(&mut builder, &fields);
         builder.finish_minimal(root);
-        files.replace(shard.checkpoint_name(), Magic::CHECKPOINT, builder.finished_data()).await
+        files.store(shard.checkpoint_name(), Magic::CHECKPOINT, builder.finished_data()).await
     }
 }
 

@@ -54,6 +54,17 @@ impl StorageError {
         Self::Damaged { file: file.to_string(), what: what.to_string() }
     }
 
+    /// Whether stored bytes are wrong, gone or unreadable, so that trying again does not help.
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Self::Damaged { .. } | Self::DamagedRecords { .. } => true,
+            Self::Io { action: "read", cause, .. } => {
+                matches!(cause.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::ENODATA))
+            }
+            _ => false,
+        }
+    }
+
     /// Says which records cannot be read because of damage to a file's structure.
     pub(super) fn affecting(self, key: PartitionKey, offsets: Range<i64>) -> Self {
         match self {

@@ -11,10 +11,11 @@ use super::error::{Context, Result};
 use super::format::Magic;
 use super::index::{IndexSummary, IndexWriter};
 use super::segment::SegmentInfo;
-use crate::runtime::{BLOCK_BYTES, Disk, File};
+use crate::runtime::{BLOCK_BYTES, Disk, File, aligned_buffer};
 
 /// Ends the name of a file that is not complete yet. Such files are removed at start-up.
 pub(super) const TEMPORARY_SUFFIX: &str = ".tmp";
+const BLOCK_READ_ATTEMPTS: usize = 3;
 const DIRECTORY: &str = "the data directory";
 
 #[derive(Clone)]
@@ -37,7 +38,12 @@ impl Files {
 
     pub(super) async fn open(&self, name: impl Display) -> Result<NamedFile> {
         let name = name.to_string();
-        let file = self.0.open(&name).await.context("open", &name)?;
+        let file = match self.0.open(&name).await {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                return Err(StorageError::damaged(name, "it is missing"));
+            }
+            opened => opened.context("open", &name)?,
+        };
         Ok(NamedFile { name: name.into(), file })
     }
 
@@ -61,23 +67,38 @@ impl Files {
         self.0.remove(&name).await.context("remove", name)
     }
 
-    /// Atomically and durably gives a small file new content.
-    pub(super) async fn replace(
-        &self,
-        name: impl Display,
-        magic: Magic,
-        body: &[u8],
-    ) -> Result<()> {
+    /// Atomically and durably gives a file new content, which is in whole blocks.
+    pub(super) async fn replace(&self, name: impl Display, content: Vec<Bytes>) -> Result<()> {
         let file = self.create_temporary(&name).await?;
-        file.write_durably_at(0, vec![magic.wrap(body)]).await?;
+        file.write_durably_at(0, content).await?;
         self.publish(file, name).await.map(drop)
     }
 
-    /// The body that [`Self::replace`] was given.
-    pub(super) async fn load(&self, name: impl Display, magic: Magic) -> Result<Bytes> {
-        let file = self.open(name).await?;
-        let length = (file.length().await? as usize).next_multiple_of(BLOCK_BYTES);
-        magic.unwrap(&file.name, file.read_at(0, length).await?)
+    /// Replaces a file that all the data depends on. Each half of it is a copy.
+    pub(super) async fn store(&self, name: impl Display, magic: Magic, body: &[u8]) -> Result<()> {
+        self.replace(name, vec![magic.wrap(body); 2]).await
+    }
+
+    /// What each copy has of the body that [`Self::store`] was given.
+    pub(super) async fn copies(&self, name: &str, magic: Magic) -> Result<[Result<Bytes>; 2]> {
+        let content = self.open(name).await?.read_all().await?;
+        Ok([0, content.len() / 2].map(|start| magic.unwrap(name, content.slice(start..))))
+    }
+
+    /// The body that [`Self::store`] was given, from a copy that is intact.
+    pub(super) async fn load(&self, name: &str, magic: Magic) -> Result<Bytes> {
+        match self.copies(name, magic).await? {
+            [Ok(body), Ok(_)] => Ok(body),
+            [Ok(body), Err(_)] | [Err(_), Ok(body)] => {
+                tracing::warn!(
+                    "one of the two copies in {name} is damaged, and the other is used. \
+                     `streamflow check --repair` rewrites it"
+                );
+                Ok(body)
+            }
+            [Err(error @ StorageError::Version { .. }), Err(_)] => Err(error),
+            [Err(_), Err(_)] => Err(StorageError::damaged(name, "neither of its copies is intact")),
+        }
     }
 }
 
@@ -95,6 +116,27 @@ impl NamedFile {
 
     pub(super) async fn read_at(&self, position: u64, length: usize) -> Result<Bytes> {
         self.file.read_at(position, length).await.context("read", &self.name)
+    }
+
+    /// The whole file. Blocks that the device cannot read are zeros, which no checksum accepts.
+    pub(super) async fn read_all(&self) -> Result<Bytes> {
+        let length = (self.length().await? as usize).next_multiple_of(BLOCK_BYTES);
+        match self.read_at(0, length).await {
+            Err(error) if error.is_damage() => {}
+            outcome => return outcome,
+        }
+        let mut content = aligned_buffer(length);
+        for position in (0..length).step_by(BLOCK_BYTES) {
+            for _ in 0..BLOCK_READ_ATTEMPTS {
+                match self.read_at(position as u64, BLOCK_BYTES).await {
+                    Err(error) if error.is_damage() => continue,
+                    block => content.extend_from_slice(&block?),
+                }
+                break;
+            }
+            content.resize(position + BLOCK_BYTES, 0);
+        }
+        Ok(content.freeze())
     }
 
     pub(super) async fn write_durably_at(&self, position: u64, buffers: Vec<Bytes>) -> Result<()> {

@@ -70,6 +70,21 @@ impl Place {
         crc32c_append(self.salt ^ self.position, bytes)
     }
 
+    /// The salt under which [`Self::stamp`] would have given `stamped` at `position`. A CRC can be
+    /// run backwards, from its result to what it started from.
+    pub(super) fn salt_of(position: u32, mut stamped: &[u8]) -> u32 {
+        const POLYNOMIAL: u32 = 0x82f6_3b78;
+        let unshift = |state: u32| match state >> 31 {
+            1 => (state ^ POLYNOMIAL) << 1 | 1,
+            _ => state << 1,
+        };
+        let mut state = !stamped.get_u32_le();
+        for &byte in stamped.iter().rev() {
+            state = (0..8).fold(state, |state, _| unshift(state)) ^ u32::from(byte);
+        }
+        !state ^ position
+    }
+
     /// Fills the first four bytes of `bytes` with the checksum of the rest.
     pub(super) fn stamp(self, bytes: &mut [u8]) {
         let checksum = self.checksum(&bytes[4..]);

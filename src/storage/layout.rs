@@ -19,7 +19,7 @@ use super::{LogGroup, StorageError};
 use crate::generated::storage as stored;
 use crate::runtime::Disk;
 
-const LAYOUT_FILE: &str = "layout";
+pub(super) const LAYOUT_FILE: &str = "layout";
 
 /// One shard's part of a data directory, not yet recovered. It can be sent to the shard's core.
 pub struct ShardFiles {
@@ -89,7 +89,7 @@ pub(super) async fn load(files: &Files) -> Result<Vec<ShardFiles>> {
 }
 
 /// Deals out fully recovered shards' state to `count` new ones.
-fn redistribute(old: Vec<Checkpoint>, count: u16) -> Vec<Checkpoint> {
+pub(super) fn redistribute(old: Vec<Checkpoint>, count: u16) -> Vec<Checkpoint> {
     let generation = old.first().map_or(1, |checkpoint| checkpoint.shard.generation + 1);
     let next_number = old.iter().map(|checkpoint| checkpoint.journal.next_number).fold(1, u64::max);
     let mut journal = JournalPosition::starting_at(next_number);
@@ -123,7 +123,7 @@ fn redistribute(old: Vec<Checkpoint>, count: u16) -> Vec<Checkpoint> {
     new
 }
 
-async fn store_generation(files: &Files, checkpoints: &[Checkpoint]) -> Result<()> {
+pub(super) async fn store_generation(files: &Files, checkpoints: &[Checkpoint]) -> Result<()> {
     let mut fields = stored::LayoutArgs::default();
     for checkpoint in checkpoints {
         checkpoint.store(files).await?;
@@ -133,11 +133,11 @@ async fn store_generation(files: &Files, checkpoints: &[Checkpoint]) -> Result<(
     let mut builder = FlatBufferBuilder::new();
     let root = stored::Layout::create(&mut builder, &fields);
     builder.finish_minimal(root);
-    files.replace(LAYOUT_FILE, Magic::LAYOUT, builder.finished_data()).await
+    files.store(LAYOUT_FILE, Magic::LAYOUT, builder.finished_data()).await
 }
 
 /// Removes our own files that nothing refers to: what a crash left half made, or not yet removed.
-async fn remove_leftovers(files: &Files, shards: &[ShardFiles]) -> Result<()> {
+pub(super) async fn remove_leftovers(files: &Files, shards: &[ShardFiles]) -> Result<()> {
     let mut needed = BTreeSet::from([LAYOUT_FILE.to_owned()]);
     for ShardFiles { checkpoint, journals, .. } in shards {
         needed.insert(checkpoint.shard.checkpoint_name());

@@ -8,6 +8,7 @@
 //! The journal is the data, not a copy of it. A full segment is sealed with an index, and a
 //! checkpoint lists the sealed ones, so recovery reads only what came after it.
 
+mod check;
 mod checkpoint;
 mod clean;
 mod cursor;
@@ -33,6 +34,7 @@ mod writer;
 
 use std::time::Duration;
 
+pub use check::{Damage, Fate, Inspection, Verdict};
 pub use clean::{Policy, Topics};
 pub use error::{AppendError, StorageError};
 pub use key::{LogGroup, PartitionKey};

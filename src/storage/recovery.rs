@@ -30,23 +30,9 @@ pub(super) async fn recover(
     checkpoint: Checkpoint,
     journals: &[SegmentId],
 ) -> Result<Checkpoint> {
-    let mut recovery = Recovery {
-        files,
-        next_sequence: checkpoint.journal.replay_sequence,
-        vouched_sequence: checkpoint.journal.durable_sequence,
-        checkpoint,
-    };
-    let mut empty = Vec::new();
-    for (index, &id) in journals.iter().enumerate() {
-        if !recovery.replay_segment(id, &journals[index + 1..]).await? {
-            empty.push(id);
-        }
-    }
-    let Recovery { mut checkpoint, next_sequence, vouched_sequence, .. } = recovery;
-    if vouched_sequence >= next_sequence {
-        let what = format!("the journal segment with commit {next_sequence} is missing");
-        return Err(StorageError::damaged(checkpoint.shard.checkpoint_name(), what));
-    }
+    let mut recovery = Recovery::new(files, checkpoint, None);
+    let empty = recovery.replay(journals).await?;
+    let Recovery { mut checkpoint, next_sequence, .. } = recovery;
 
     // After a clean stop nothing is written, so even a full disk can be opened and read.
     if next_sequence > checkpoint.journal.replay_sequence {
@@ -65,7 +51,29 @@ pub(super) async fn recover(
     Ok(checkpoint)
 }
 
+/// What recovery would make of a journal.
+#[derive(Default)]
+pub(super) struct Rehearsal {
+    /// Unsealed, each with the index of what it keeps.
+    pub(super) segments: Vec<Segment>,
+    /// The segments that end in an incomplete write.
+    pub(super) torn: Vec<SegmentId>,
+}
+
+/// Like [`recover`], and fails where that does, but writes nothing.
+pub(super) async fn rehearse(
+    files: &Files,
+    checkpoint: Checkpoint,
+    journals: &[SegmentId],
+) -> Result<(Checkpoint, Rehearsal)> {
+    let mut recovery = Recovery::new(files, checkpoint, Some(Rehearsal::default()));
+    recovery.replay(journals).await?;
+    Ok((recovery.checkpoint, recovery.rehearsal.unwrap_or_default()))
+}
+
 struct Recovery<'a> {
+    /// If set, it takes the place of every write.
+    rehearsal: Option<Rehearsal>,
     files: &'a Files,
     checkpoint: Checkpoint,
     next_sequence: u64,
@@ -73,7 +81,32 @@ struct Recovery<'a> {
     vouched_sequence: u64,
 }
 
-impl Recovery<'_> {
+impl<'a> Recovery<'a> {
+    fn new(files: &'a Files, checkpoint: Checkpoint, rehearsal: Option<Rehearsal>) -> Self {
+        Self {
+            rehearsal,
+            files,
+            next_sequence: checkpoint.journal.replay_sequence,
+            vouched_sequence: checkpoint.journal.durable_sequence,
+            checkpoint,
+        }
+    }
+
+    /// Returns the segments that have no batches.
+    async fn replay(&mut self, journals: &[SegmentId]) -> Result<Vec<SegmentId>> {
+        let mut empty = Vec::new();
+        for (index, &id) in journals.iter().enumerate() {
+            if !self.replay_segment(id, &journals[index + 1..]).await? {
+                empty.push(id);
+            }
+        }
+        if self.is_next_vouched_for() {
+            let what = format!("the journal segment with commit {} is missing", self.next_sequence);
+            return Err(StorageError::damaged(self.checkpoint.shard.checkpoint_name(), what));
+        }
+        Ok(empty)
+    }
+
     /// Replays and seals one segment. Returns whether it has any batches.
     async fn replay_segment(&mut self, id: SegmentId, later: &[SegmentId]) -> Result<bool> {
         let mut scanner = Scanner::open(self.files, id).await?;
@@ -94,13 +127,17 @@ impl Recovery<'_> {
                 Condition::BadRecords if self.is_next_vouched_for() => report(id, &entries),
                 _ => break,
             }
-            entries.iter().for_each(|entry| self.apply(&segment, entry));
+            entries.iter().for_each(|entry| apply(&mut self.checkpoint, &segment, entry));
             self.next_sequence += 1;
             position = commit.end_position();
         }
 
         if !self.continues_in(later.first()).await? {
             self.end_at(&mut scanner, position, later).await?;
+        }
+        if let Some(rehearsal) = &mut self.rehearsal {
+            rehearsal.segments.push(segment);
+            return Ok(true);
         }
         let summary =
             scanner.file.seal(&segment.info, position, segment.encode_index().await).await?;
@@ -110,7 +147,7 @@ impl Recovery<'_> {
 
     /// The commit that vouches may itself be cut, and a crash must not lose its word with it.
     async fn store_vouch(&self) -> Result<()> {
-        if !self.is_next_vouched_for() {
+        if !self.is_next_vouched_for() || self.rehearsal.is_some() {
             return Ok(());
         }
         let mut stored = Checkpoint::load(self.files, self.checkpoint.shard).await?;
@@ -152,10 +189,12 @@ impl Recovery<'_> {
             let Some(last) = salvage(place, &bytes).last() else { break };
             end = (last.position + last.size_bytes() as u32).next_multiple_of(BLOCK_BYTES as u32);
         }
-        if end > position {
+        if let Some(rehearsal) = &mut self.rehearsal {
+            rehearsal.torn.extend((end > position).then_some(scanner.id));
+        } else if end > position {
             let name = format!("{}.cut-{position}", scanner.id);
             let torn = scanner.read(position, (end - position) as usize).await?;
-            self.files.replace(&name, Magic::CUT, &torn).await?;
+            self.files.replace(&name, vec![Magic::CUT.wrap(&torn)]).await?;
             tracing::warn!(
                 "cut {} bytes of an incomplete write off {}; they are saved in {name}",
                 torn.len(),
@@ -190,22 +229,22 @@ impl Recovery<'_> {
         }
         Ok(end)
     }
+}
 
-    fn apply(&mut self, segment: &Segment, entry: &Entry<'_>) {
-        let (key, group) = (entry.header.key, entry.header.group);
-        let index = &mut self.checkpoint.journal.group_indexes[usize::from(group.0)];
-        *index = entry.header.index.max(*index);
-        let partition =
-            self.checkpoint.partitions.entry(key).or_insert_with(|| Partition::new(group));
-        match (entry.header.kind, BatchHeader::new(entry.payload)) {
-            (EntryKind::Batches, Some(batch)) => {
-                let described = IndexEntry::describe(key, entry.position, entry.payload);
-                partition.add(&described, batch, segment.info.order, runtime::unix_time_ms());
-                segment.open_index.borrow_mut().push(described);
-            }
-            (EntryKind::Batches, None) => {}
-            (EntryKind::Trim, _) => partition.trim(Trim::decode(entry.payload)),
+/// Takes one entry of `segment` into the partitions and the segment's index.
+pub(super) fn apply(checkpoint: &mut Checkpoint, segment: &Segment, entry: &Entry<'_>) {
+    let (key, group) = (entry.header.key, entry.header.group);
+    let index = &mut checkpoint.journal.group_indexes[usize::from(group.0)];
+    *index = entry.header.index.max(*index);
+    let partition = checkpoint.partitions.entry(key).or_insert_with(|| Partition::new(group));
+    match (entry.header.kind, BatchHeader::new(entry.payload)) {
+        (EntryKind::Batches, Some(batch)) => {
+            let described = IndexEntry::describe(key, entry.position, entry.payload);
+            partition.add(&described, batch, segment.info.order, runtime::unix_time_ms());
+            segment.open_index.borrow_mut().push(described);
         }
+        (EntryKind::Batches, None) => {}
+        (EntryKind::Trim, _) => partition.trim(Trim::decode(entry.payload)),
     }
 }
 

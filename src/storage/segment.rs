@@ -18,7 +18,7 @@ use crate::runtime::{BLOCK_BYTES, Quota};
 pub(super) const DATA_POSITION: u32 = BLOCK_BYTES as u32;
 
 /// Leaves room between the orders of journal segments for those that compaction puts there.
-const ORDER_STEP_BITS: u32 = 20;
+pub(super) const ORDER_STEP_BITS: u32 = 20;
 const INDEX_ENTRIES_PER_YIELD: usize = 1024;
 
 /// Names a segment, and displays as the name of its file.
@@ -51,7 +51,9 @@ impl SegmentId {
 
     /// The salt in the segment's first block.
     pub(super) fn salt(self, header: Bytes) -> Result<u32> {
-        let mut body = Magic::SEGMENT.unwrap(self, header)?;
+        // The layout has settled the format version, so another one here is damage too.
+        let body = Magic::SEGMENT.unwrap(self, header);
+        let mut body = body.map_err(|_| StorageError::damaged(self, "its header is not intact"))?;
         if body.len() != 14 || (body.get_u64_le(), body.get_u16_le()) != (self.number, self.shard) {
             return Err(StorageError::damaged(self, "its header is that of another segment"));
         }

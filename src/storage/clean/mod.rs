@@ -21,6 +21,7 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub(super) use sorted::SortedWriter;
 use tokio::sync::Mutex;
 pub(super) use usage::Usage;
 

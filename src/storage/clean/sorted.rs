@@ -8,11 +8,11 @@ use bytes::BytesMut;
 use crate::record::BatchHeader;
 use crate::runtime::{self, BLOCK_BYTES, aligned_buffer, pad_to_block};
 use crate::storage::error::Result;
-use crate::storage::files::NamedFile;
+use crate::storage::files::{Files, NamedFile};
 use crate::storage::format::{self, EntryHeader, EntryKind};
 use crate::storage::index::{IndexEntry, IndexWriter};
 use crate::storage::key::GroupSet;
-use crate::storage::segment::{DATA_POSITION, Segment, SegmentInfo};
+use crate::storage::segment::{DATA_POSITION, Segment, SegmentId, SegmentInfo};
 use crate::storage::{Log, LogGroup, PartitionKey};
 
 /// Neighbouring batches share an entry up to this size, which is the least that a read takes.
@@ -29,8 +29,10 @@ struct Run {
     first_timestamp_ms: i64,
 }
 
-pub(super) struct SortedWriter<'a> {
-    log: &'a Log,
+pub(in crate::storage) struct SortedWriter<'a> {
+    /// The running log that it shares the disk with, if there is one.
+    log: Option<&'a Log>,
+    files: &'a Files,
     info: SegmentInfo,
     file: NamedFile,
     index: IndexWriter,
@@ -45,6 +47,15 @@ pub(super) struct SortedWriter<'a> {
 impl<'a> SortedWriter<'a> {
     pub(super) async fn create(log: &'a Log, order: u64, groups: GroupSet) -> Result<Self> {
         let id = log.journal.borrow_mut().new_segment_id(true);
+        Ok(Self { log: Some(log), ..Self::offline(&log.files, id, order, groups).await? })
+    }
+
+    pub(in crate::storage) async fn offline(
+        files: &'a Files,
+        id: SegmentId,
+        order: u64,
+        groups: GroupSet,
+    ) -> Result<Self> {
         let info = SegmentInfo {
             id,
             salt: runtime::random() as u32,
@@ -52,11 +63,12 @@ impl<'a> SortedWriter<'a> {
             groups,
             claim: Arc::default(),
         };
-        let file = log.files.create_temporary(id).await?;
+        let file = files.create_temporary(id).await?;
         let mut piece = aligned_buffer(DATA_POSITION as usize);
         piece.extend_from_slice(&id.header(info.salt));
         Ok(Self {
-            log,
+            log: None,
+            files,
             info,
             file,
             index: IndexWriter::default(),
@@ -73,7 +85,7 @@ impl<'a> SortedWriter<'a> {
     }
 
     /// Adds whole batches. They must come in the order of their partitions and offsets.
-    pub(super) async fn push(
+    pub(in crate::storage) async fn push(
         &mut self,
         key: PartitionKey,
         group: LogGroup,
@@ -125,11 +137,13 @@ impl<'a> SortedWriter<'a> {
             let ahead = GROWTH_BYTES.min(self.allocated_bytes);
             self.file.allocate(self.allocated_bytes, end + ahead - self.allocated_bytes).await?;
             self.allocated_bytes = end + ahead;
-            self.log.upkeep.note_space_used();
+            self.log.inspect(|log| log.upkeep.note_space_used());
         }
         while !blocks.is_empty() {
             // Taking turns with the journal keeps the device's queue short for it.
-            self.log.durable(self.log.proposed()).await?;
+            if let Some(log) = self.log {
+                log.durable(log.proposed()).await?;
+            }
             let piece = blocks.split_to(blocks.len().min(2 * PIECE_BYTES));
             let position = self.piece_position;
             self.piece_position += piece.len() as u32;
@@ -139,7 +153,7 @@ impl<'a> SortedWriter<'a> {
     }
 
     /// Makes the segment durable under its name. At least one batch must have been pushed.
-    async fn finish(&mut self) -> Result<Rc<Segment>> {
+    pub(in crate::storage) async fn finish(&mut self) -> Result<Rc<Segment>> {
         self.end_run();
         pad_to_block(&mut self.piece);
         self.write_whole_blocks().await?;
@@ -147,7 +161,7 @@ impl<'a> SortedWriter<'a> {
             .file
             .seal(&self.info, self.piece_position, std::mem::take(&mut self.index))
             .await?;
-        self.file = self.log.files.publish(self.file.clone(), self.info.id).await?;
+        self.file = self.files.publish(self.file.clone(), self.info.id).await?;
         Ok(Rc::new(Segment::new(self.info.clone(), Some(summary.expect("a batch was pushed")))))
     }
 }

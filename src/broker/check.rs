@@ -1,0 +1,138 @@
+//! The part of an offline check that needs the catalog: which topics exist, and their names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::catalog::{CATALOG_LOG, CatalogChange, TOPIC_KEY_PREFIX};
+use super::error::Result;
+use super::{Catalog, Topic, TopicConfig};
+use crate::record::Batch;
+use crate::runtime::{self, Disk};
+use crate::storage::{Damage, Inspection, LogGroup};
+
+/// Ids are set aside for the topics that lost catalog records may have created, up to this many.
+const SKIPPED_IDS_MAX: u64 = 1 << 20;
+
+/// What [`check`] found.
+#[derive(Debug, Default)]
+pub struct CheckReport {
+    /// What is not as it was written.
+    pub damage: Vec<Damage>,
+    /// Topics that have data for which the catalog has no place, as a repair enters them.
+    pub restored_topics: Vec<Topic>,
+    /// The topics, with those restored.
+    pub catalog: Catalog,
+    /// How many segments there are.
+    pub segment_count: usize,
+    /// The size of the live batches that are intact.
+    pub intact_bytes: u64,
+    /// The names under which a repair has kept the damaged files.
+    pub originals: Vec<String>,
+}
+
+impl CheckReport {
+    /// Whether there was nothing to repair.
+    pub fn is_sound(&self) -> bool {
+        self.damage.is_empty() && self.restored_topics.is_empty()
+    }
+}
+
+/// Verifies a directory that no broker is using. Only with `repair`, and only if there is damage,
+/// does it write anything. Damage that is beyond repair is an error. It must run on a core.
+pub async fn check(disk: Arc<dyn Disk>, repair: bool) -> Result<CheckReport> {
+    let Some(mut inspection) = Inspection::open(disk).await? else {
+        return Ok(CheckReport::default());
+    };
+    inspection.expect(CATALOG_LOG.key, CATALOG_LOG.group);
+    let (mut history, mut outcome) = (History::default(), Ok(()));
+    let visit = |batch| outcome = outcome.clone().and_then(|()| history.apply(&batch));
+    let missing_count = inspection.read(CATALOG_LOG.key, visit).await?;
+    outcome?;
+
+    // Where records are missing, that a topic is not in the catalog does not show its deletion.
+    inspection.drop_topics(|id| {
+        history.catalog.is_deleted(id) && (missing_count == 0 || history.ids.contains(&id))
+    });
+    let restored_topics = restore_topics(&inspection, &history.catalog)?;
+    let mut change = CatalogChange::new(runtime::unix_time_ms());
+    restored_topics.iter().for_each(|topic| change.put_topic(topic));
+    if missing_count > 0 {
+        let ids = restored_topics.iter().map(|topic| topic.id + 1);
+        let next_id = ids.fold(history.catalog.next_topic_id, u32::max);
+        let next_id = next_id.saturating_add(missing_count.min(SKIPPED_IDS_MAX) as u32);
+        change.put_counters(next_id, history.catalog.next_group);
+    }
+    let addition = change.records.finish(None);
+    addition.iter().try_for_each(|batch| history.apply(batch))?;
+    let catalog = history.catalog;
+    for partition in catalog.topics().flat_map(|topic| topic.partitions()) {
+        inspection.expect(partition.key, partition.group);
+    }
+
+    let mut verdict = inspection.verify().await?;
+    let mut report = CheckReport {
+        damage: std::mem::take(&mut verdict.damage),
+        restored_topics,
+        catalog,
+        segment_count: verdict.segment_count,
+        intact_bytes: verdict.intact_bytes,
+        originals: Vec::new(),
+    };
+    if repair && !report.is_sound() {
+        let addition = addition.map(|batch| (CATALOG_LOG.key, CATALOG_LOG.group, batch));
+        report.originals = verdict.repair(addition).await?;
+    }
+    Ok(report)
+}
+
+/// The catalog, and the id of every topic that it has ever been seen to have.
+#[derive(Default)]
+struct History {
+    catalog: Catalog,
+    ids: BTreeSet<u32>,
+}
+
+impl History {
+    fn apply(&mut self, batch: &Batch) -> Result<()> {
+        for record in batch.body()?.records() {
+            let record = record?;
+            let key = record.key.unwrap_or_default();
+            self.catalog.apply(key, record.value)?;
+            let name = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(TOPIC_KEY_PREFIX));
+            self.ids.extend(name.and_then(|name| self.catalog.topic(name).ok()).map(|t| t.id));
+        }
+        Ok(())
+    }
+}
+
+/// The topics that the catalog lacks, or has with too few partitions, for the data that there is.
+fn restore_topics(inspection: &Inspection, catalog: &Catalog) -> Result<Vec<Topic>> {
+    let mut last_partitions = BTreeMap::new();
+    for (key, LogGroup(group)) in inspection.partitions().filter(|(key, _)| !key.is_internal()) {
+        let last = last_partitions.entry(key.topic).or_insert((key.partition, group));
+        *last = (key.partition, group).max(*last);
+    }
+    let mut topics = Vec::new();
+    for (id, (partition, group)) in last_partitions {
+        let partition_count = partition + 1;
+        match catalog.topic_by_id(id) {
+            Some(topic) if topic.partition_count >= partition_count => {}
+            Some(topic) => topics.push(Topic { partition_count, ..Topic::clone(topic) }),
+            None => {
+                let mut name = format!("recovered-{id}");
+                while catalog.topic(&name).is_ok() {
+                    name.push('_');
+                }
+                topics.push(Topic {
+                    name: name.into(),
+                    id,
+                    partition_count,
+                    replication_factor: 1,
+                    config: TopicConfig::new(BTreeMap::new())?,
+                    first_group: LogGroup(group.wrapping_sub(partition as u8)),
+                });
+            }
+        }
+    }
+    Ok(topics)
+}
