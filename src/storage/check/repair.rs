@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use super::{Inspection, Verdict, read_file};
 use crate::record::{Batch, BatchHeader, ValidBatch};
-use crate::runtime::{aligned_buffer, pad_to_block};
+use crate::runtime::{BLOCK_BYTES, aligned_buffer, pad_to_block};
 use crate::storage::clean::SortedWriter;
-use crate::storage::error::Result;
+use crate::storage::error::{Context, Result};
 use crate::storage::files::Files;
 use crate::storage::index::IndexSummary;
 use crate::storage::journal::TERM;
@@ -58,8 +58,13 @@ impl Verdict {
         state.segments = listed;
         let checkpoints = layout::redistribute(vec![state], self.inspection.shard_count);
         layout::store_generation(&files, &checkpoints).await?;
+        // A copy has zeros for blocks that could not be read, and those may be readable one day.
+        for (name, copy) in kept.iter().filter(|(name, _)| name != layout::LAYOUT_FILE) {
+            files.0.rename(name, copy).await.context("rename", name)?;
+        }
+        files.sync().await?;
         layout::remove_leftovers(&files, &layout::load(&files).await?).await?;
-        Ok(kept)
+        Ok(kept.into_iter().map(|(_, copy)| copy).collect())
     }
 
     /// The list of segments, with a sound one in the place of each that is damaged or unsealed.
@@ -110,19 +115,19 @@ impl Verdict {
 
 impl Inspection {
     /// Copies rather than renames: the old names are needed until the layout is replaced, and from
-    /// then on a starting broker removes them.
-    async fn keep_originals(&self) -> Result<Vec<String>> {
+    /// then on a starting broker removes them. Returns each name with that of its copy.
+    async fn keep_originals(&self) -> Result<Vec<(String, String)>> {
         let mut kept = Vec::new();
         for name in &self.findings.originals {
             let Some(content) = read_file(self.files.clone(), name.clone()).await? else {
                 continue;
             };
-            let mut blocks = aligned_buffer(content.len() + crate::runtime::BLOCK_BYTES);
+            let mut blocks = aligned_buffer(content.len() + BLOCK_BYTES);
             blocks.extend_from_slice(&content);
             pad_to_block(&mut blocks);
             let copy = format!("{name}.damaged-{}", self.state.shard.generation);
             self.files.replace(&copy, vec![blocks.freeze()]).await?;
-            kept.push(copy);
+            kept.push((name.clone(), copy));
         }
         Ok(kept)
     }
