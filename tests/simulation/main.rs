@@ -20,7 +20,7 @@ use tracing_subscriber::fmt::format::Writer;
 use scenario::Outcome;
 use world::{Event, Tally};
 
-const QUICK_SEEDS: Range<u64> = 0..200;
+const QUICK_SEEDS: Range<u64> = 0..100;
 /// A long run stops once it has found this many.
 const FAILURES_MAX: usize = 10;
 

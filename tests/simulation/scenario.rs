@@ -19,6 +19,18 @@ use crate::world::{Event, Tally, World, any_magnitude, new_rng};
 const TOPIC_NAMES: [&str; 3] = ["a", "b", "c"];
 /// The broker's own timers never stop, so a hang shows as a phase that outlasts this.
 const PHASE_DURATION_MAX: Duration = Duration::from_secs(600);
+/// Around these, what is visible and what is durable differ most, and only for a few steps.
+const TURNING_POINTS: &[Operation] =
+    &[Operation::SyncDirectory, Operation::SyncFile, Operation::Remove];
+
+/// How far a phase runs.
+#[derive(Clone, Copy)]
+enum Until {
+    Done,
+    Steps(u64),
+    /// Until this many of the [`TURNING_POINTS`] have started.
+    TurningPoints(u64),
+}
 
 /// Enough about a run to tell it from any other.
 #[derive(Debug, PartialEq, Eq)]
@@ -46,10 +58,12 @@ pub fn run(seed: u64, lying: &[Operation]) -> Outcome {
     let settings = small_settings(&mut rng);
     let mut scenario = Scenario { world: Rc::default(), producers, settings, rng, simulation };
 
-    for _ in 0..scenario.rng.u32(2..=10) {
+    for _ in 0..scenario.rng.u32(1..=8) {
+        if scenario.rng.u8(..3) == 0 {
+            scenario.interrupt_recoveries();
+        }
         scenario.live();
-        let crash = if scenario.rng.bool() { Crash::Kill } else { Crash::PowerLoss };
-        scenario.crash(crash);
+        scenario.crash_somehow();
     }
     scenario.settle();
     scenario.outcome()
@@ -68,39 +82,52 @@ fn small_settings(rng: &mut Rng) -> Settings {
 }
 
 impl Scenario {
-    /// Runs a broker up to the moment of its end: in recovery, at work, idle, or shutting down.
-    fn live(&mut self) {
-        if self.rng.u8(..5) == 0 {
-            self.settings.shard_count = 1 + (self.settings.shard_count + self.rng.usize(..2)) % 3;
-            self.world.count(Event::CoreCountChange);
+    /// Crashes one recovery after another. Some faults show only when a kill leaves a change
+    /// unflushed, the next start builds on it, and then the power fails.
+    fn interrupt_recoveries(&mut self) {
+        for _ in 0..any_magnitude(&mut self.rng, 1, 6) {
+            self.maybe_change_cores(2);
+            let until = self.some_moment(9);
+            if self.recover(until).is_none() {
+                self.world.count(Event::CrashInRecovery);
+            }
+            self.crash_somehow();
         }
-        let steps = if self.rng.u8(..3) == 0 { self.some_steps(9) } else { None };
-        let Some(broker) = self.recover(steps) else {
-            return self.world.count(Event::CrashInRecovery);
-        };
+    }
 
+    /// Runs a broker up to the moment of its end: at work, idle, or shutting down.
+    fn live(&mut self) {
+        self.maybe_change_cores(5);
+        let broker = self.recover(Until::Done).unwrap();
         let mut clients = join_all(self.start_clients(&broker));
-        let steps = if self.rng.u8(..4) == 0 { None } else { self.some_steps(12) };
-        let finished = self.run_phase("the clients", steps, &mut clients).is_some();
+        let until = if self.rng.u8(..4) == 0 { Until::Done } else { self.some_moment(12) };
+        let finished = self.run_phase("the clients", until, &mut clients).is_some();
         if finished && self.rng.bool() {
-            self.run_phase("idling", None, runtime::sleep(Duration::from_millis(1600)));
+            self.run_phase("idling", Until::Done, runtime::sleep(Duration::from_millis(1600)));
         }
         if self.rng.u8(..4) == 0 {
-            let steps = if self.rng.bool() { self.some_steps(7) } else { None };
+            let until = if self.rng.bool() { self.some_moment(7) } else { Until::Done };
             let clients = async {
                 if !finished {
                     clients.await;
                 }
             };
-            self.shut_down(&broker, steps, clients);
+            self.shut_down(&broker, until, clients);
+        }
+    }
+
+    fn maybe_change_cores(&mut self, odds: u8) {
+        if self.rng.u8(..odds) == 0 {
+            self.settings.shard_count = 1 + (self.settings.shard_count + self.rng.usize(..2)) % 3;
+            self.world.count(Event::CoreCountChange);
         }
     }
 
     /// Has the producers settle every open batch, and reads all back before and after a last crash.
     fn settle(&mut self) {
         for _ in 0..2 {
-            let broker = self.recover(None).unwrap();
-            self.run_phase("the last retries and reads", None, async {
+            let broker = self.recover(Until::Done).unwrap();
+            self.run_phase("the last retries and reads", Until::Done, async {
                 for producer in &self.producers {
                     producer.lock().await.produce(&self.world, &broker, 0).await;
                 }
@@ -110,33 +137,52 @@ impl Scenario {
         }
     }
 
-    fn some_steps(&mut self, bits_max: u32) -> Option<u64> {
-        Some(any_magnitude(&mut self.rng, bits_max - 4, bits_max))
+    /// A moment in a phase that takes up to about 2^`step_bits` steps.
+    fn some_moment(&mut self, step_bits: u32) -> Until {
+        let steps = any_magnitude(&mut self.rng, step_bits - 4, step_bits);
+        if self.rng.bool() { Until::Steps(steps) } else { Until::TurningPoints(1 + steps / 32) }
     }
 
-    /// The output of `future`, or `None` if `steps` run out first. Without `steps` it has to end.
+    /// The output of `future`, or `None` if it is cut short.
     fn run_phase<T>(
         &self,
         phase: &str,
-        steps: Option<u64>,
+        until: Until,
         future: impl Future<Output = T>,
     ) -> Option<T> {
-        let future = runtime::timeout_at(runtime::now() + PHASE_DURATION_MAX, future);
-        match self.simulation.block_on_within(steps.unwrap_or(STEPS_MAX), future) {
-            Ok(Some(output)) => Some(output),
-            Ok(None) => panic!("{phase} hung"),
-            Err(Stuck::StepLimit(_)) if steps.is_some() => None,
-            Err(stuck) => panic!("{phase}: {stuck}"),
+        let (steps, turning_points) = match until {
+            Until::Done => (STEPS_MAX, u64::MAX),
+            Until::Steps(steps) => (steps, u64::MAX),
+            Until::TurningPoints(count) => (STEPS_MAX, count),
+        };
+        let disk = self.simulation.disk();
+        let interruption = async {
+            for _ in 0..turning_points {
+                disk.next_start(TURNING_POINTS).await;
+            }
+        };
+        let run = async {
+            tokio::select! {
+                biased;
+                output = future => Some(output),
+                () = interruption => None,
+                () = runtime::sleep(PHASE_DURATION_MAX) => panic!("{phase} hung"),
+            }
+        };
+        match (self.simulation.block_on_within(steps, run), until) {
+            (Ok(output), _) => output,
+            (Err(Stuck::StepLimit(_)), Until::Steps(_)) => None,
+            (Err(stuck), _) => panic!("{phase}: {stuck}"),
         }
     }
 
-    fn recover(&self, steps: Option<u64>) -> Option<Broker> {
+    fn recover(&self, until: Until) -> Option<Broker> {
         let disk = self.simulation.disk();
         tracing::debug!("starting {} cores on {:?}", self.settings.shard_count, disk.file_names());
         self.world.stopping.set(false);
         let (shards, started) = Broker::start(self.settings.clone(), disk);
         shards.into_iter().for_each(|shard| runtime::spawn(shard.run()));
-        let started = self.run_phase("recovery", steps, started)?;
+        let started = self.run_phase("recovery", until, started)?;
         let broker = started.unwrap_or_else(|error| panic!("the broker does not start: {error}"));
         self.world.topics.borrow_mut().restart(&broker.catalog());
         Some(broker)
@@ -170,14 +216,19 @@ impl Scenario {
         clients
     }
 
-    fn shut_down(&self, broker: &Broker, steps: Option<u64>, clients: impl Future<Output = ()>) {
+    fn shut_down(&self, broker: &Broker, until: Until, clients: impl Future<Output = ()>) {
         tracing::debug!("shutting down");
         self.world.stopping.set(true);
-        match self.run_phase("the shutdown", steps, join(broker.shutdown(), clients)) {
+        match self.run_phase("the shutdown", until, join(broker.shutdown(), clients)) {
             Some((Ok(()), ())) => self.world.count(Event::CleanShutdown),
             Some((Err(error), ())) => panic!("the shutdown failed: {error}"),
             None => self.world.count(Event::CrashInShutdown),
         }
+    }
+
+    fn crash_somehow(&mut self) {
+        let crash = if self.rng.bool() { Crash::Kill } else { Crash::PowerLoss };
+        self.crash(crash);
     }
 
     fn crash(&self, crash: Crash) {

@@ -46,6 +46,7 @@ pub(super) struct Device {
     latency_us: u64,
     faults: Option<Faults>,
     lying: Vec<Operation>,
+    watchers: Vec<(&'static [Operation], oneshot::Sender<()>)>,
 }
 
 /// What is settled about an operation when it starts.
@@ -81,8 +82,15 @@ impl SimDisk {
     pub(super) fn new(mut rng: Rng) -> Self {
         let latency_us = 1 << rng.u32(4..11);
         let volume = Volume::new(rng);
-        let device =
-            Device { volume, boot: 0, down: false, latency_us, faults: None, lying: Vec::new() };
+        let device = Device {
+            volume,
+            boot: 0,
+            down: false,
+            latency_us,
+            faults: None,
+            lying: Vec::new(),
+            watchers: Vec::new(),
+        };
         Self(Arc::new(Mutex::new(device)))
     }
 
@@ -114,6 +122,13 @@ impl SimDisk {
     pub fn flip_bit(&self, name: &str, position: u64, bit: u8) {
         let volume = &mut self.device().volume;
         volume.flip_bit(volume.find(name).expect("the file exists"), position, bit);
+    }
+
+    /// Completes once one of `operations` next starts: a telling moment for a crash.
+    pub async fn next_start(&self, operations: &'static [Operation]) {
+        let (sender, started) = oneshot::channel();
+        self.device().watchers.push((operations, sender));
+        let _ = started.await;
     }
 
     /// The names of the files, sorted.
@@ -151,6 +166,11 @@ impl SimDisk {
         let device = &mut *self.device();
         if device.down {
             return Err(crashed());
+        }
+        for (_, watcher) in
+            device.watchers.extract_if(.., |(wanted, _)| wanted.contains(&operation))
+        {
+            let _ = watcher.send(());
         }
         let rng = &mut device.volume.rng;
         let slowdown = if rng.u8(..16) == 0 { 16 } else { 1 };
