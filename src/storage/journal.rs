@@ -184,6 +184,8 @@ impl Journal {
             let usual_bytes = ARENA_BYTES_MAX.min(self.settings.tail_bytes / 4);
             let capacity = needed(0).max(usual_bytes.saturating_sub(BLOCK_BYTES));
             self.open = runtime::aligned_buffer(capacity);
+            // Spare capacity depends on the address, which must not decide where commits end.
+            drop(self.open.split_off(capacity));
             self.arena = self.meter.charge(capacity);
         }
         if self.open.is_empty() {
