@@ -88,7 +88,7 @@ fn crashes_lose_nothing() {
 
 #[test]
 fn a_seed_repeats_exactly() {
-    for seed in 0..5 {
+    for seed in 0..10 {
         // On a thread of its own, so that no thread-local state is the same.
         let again = thread::spawn(move || scenario::run(seed, &[]));
         assert_eq!(scenario::run(seed, &[]), again.join().unwrap(), "seed {seed}");
