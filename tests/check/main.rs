@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod fixture;
+mod random;
 
 use std::fs;
 use std::process::Command;

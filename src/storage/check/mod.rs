@@ -31,7 +31,7 @@ use super::{LogGroup, PartitionKey, ShardFiles, StorageError};
 use crate::record::Batch;
 use crate::runtime::{self, Disk};
 
-/// One is verified while the other is read. They are the only ones in memory.
+/// One is verified while the other is read.
 const SEGMENTS_IN_FLIGHT: usize = 2;
 
 /// Something that is not as it was written.
