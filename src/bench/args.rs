@@ -31,6 +31,10 @@ pub struct BenchArgs {
     /// How long to write before the measurement starts
     #[arg(long, default_value = "500ms", value_name = "TIME", value_parser = humantime::parse_duration)]
     pub(super) warmup: Duration,
+    /// After writing, wait until the broker has written nothing for this long, and count its rewrites
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    pub(super) settle: Duration,
+
     /// Stop after this many bytes of batches [default: half the free space, unless the topic has retention]
     #[arg(long, value_name = "SIZE")]
     pub(super) bytes_max: Option<ByteSize>,

@@ -1,8 +1,8 @@
 //! One case, from starting its server to verifying what was written.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -20,6 +20,7 @@ use super::workload::{Case, Contestant, Shape, Workload, name};
 use super::{BenchArgs, probes, verify};
 
 const FETCH_WAIT_MS: i32 = 500;
+const SETTLE_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const REPLAY_CONSUMERS: u32 = 4;
 /// The most that a read-side yardstick moves.
 const PROBE_BYTES_MAX: u64 = 2 << 30;
@@ -87,7 +88,7 @@ impl<'a> Bench<'a> {
 
         let record_bytes = stream.shape.record_bytes;
         let plan = Plan { writing: Some((stream, limit)), reading: None, groups };
-        let figures = self.run(server, plan, record_bytes)?;
+        let figures = self.run(server, plan, record_bytes, self.args.settle)?;
         if retention {
             server.lift_retention(&stream.topic)?;
         }
@@ -128,7 +129,7 @@ impl<'a> Bench<'a> {
                 let batches = self.space_bytes(&server)? / stream.templates.batch_bytes() as u64;
                 plan.writing = Some((stream, Limit { duration: Duration::MAX, batches }));
             }
-            passes.push((label, self.run(&server, plan, case.shape.record_bytes)?));
+            passes.push((label, self.run(&server, plan, case.shape.record_bytes, Duration::ZERO)?));
         }
 
         if let Some(stream) = &background {
@@ -152,12 +153,27 @@ impl<'a> Bench<'a> {
         Ok(())
     }
 
-    /// The timed window.
+    /// Waits until the server has written nothing for `settle`.
+    fn await_quiet(&self, server: &Server, settle: Duration) -> anyhow::Result<()> {
+        let (mut written, mut since) = (None, Instant::now());
+        while since.elapsed() < settle {
+            ensure!(!self.interrupted.load(Relaxed), "interrupted");
+            std::thread::sleep(settle.min(SETTLE_POLL_INTERVAL));
+            let usage = server.usage()?.context("--settle needs the broker's --pid")?;
+            if written.replace(usage.written_bytes) != Some(usage.written_bytes) {
+                since = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    /// The timed window. What the server uses until it has been quiet for `settle` counts too.
     fn run<'b>(
         &'b self,
         server: &'b Server,
         plan: Plan<'b>,
         record_bytes: usize,
+        settle: Duration,
     ) -> anyhow::Result<Figures> {
         let generator = Generator::connect(self.target(server), plan)?;
         let mut last = (Duration::ZERO, 0, 0);
@@ -170,6 +186,7 @@ impl<'a> Bench<'a> {
         };
         let (server_before, load_before) = (server.usage()?, Usage::of_load()?);
         let outcome = generator.run(&mut watch)?;
+        self.await_quiet(server, settle)?;
         let used = server.usage()?.zip(server_before).map(|(after, before)| after.since(before));
         Ok(outcome.figures(record_bytes, used, Usage::of_load()?.since(load_before)))
     }

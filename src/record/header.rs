@@ -119,7 +119,7 @@ impl<'a> BatchHeader<'a> {
     #[inline]
     pub fn checksum_matches(self, batch: &[u8]) -> bool {
         let covered = batch.get(ATTRIBUTES..).unwrap_or_default();
-        crc32c::crc32c(covered) == u32::from_be_bytes(self.field(CRC))
+        checksum(covered) == u32::from_be_bytes(self.field(CRC))
     }
 
     /// Gives the batch at the front of `batch` its place in a partition. Neither field is under the
@@ -131,6 +131,12 @@ impl<'a> BatchHeader<'a> {
         set(batch, BASE_OFFSET, base_offset.to_be_bytes());
         set(batch, LEADER_EPOCH, leader_epoch.to_be_bytes());
     }
+}
+
+/// CRC32C. Carry-less multiplication takes longer to start than the CRC instruction, and is faster.
+#[inline]
+fn checksum(bytes: &[u8]) -> u32 {
+    if bytes.len() < 512 { crc32c::crc32c(bytes) } else { crc_fast::crc32_iscsi(bytes) }
 }
 
 pub(super) fn set<const N: usize>(batch: &mut [u8], at: usize, value: [u8; N]) {
@@ -147,5 +153,5 @@ pub(super) fn set_producer(batch: &mut [u8], stamp: Option<ProducerStamp>) {
 /// Fills in the length and the checksum, once everything else is final.
 pub(super) fn seal(batch: &mut [u8]) {
     set(batch, LENGTH, ((batch.len() - LEADER_EPOCH) as u32).to_be_bytes());
-    set(batch, CRC, crc32c::crc32c(&batch[ATTRIBUTES..]).to_be_bytes());
+    set(batch, CRC, checksum(&batch[ATTRIBUTES..]).to_be_bytes());
 }
