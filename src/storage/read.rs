@@ -205,8 +205,10 @@ impl Log {
     fn start_read(self: &Rc<Self>, segment: &Rc<Segment>, stretch: &[IndexEntry]) -> Span {
         let (log, segment, positions) = (self.clone(), segment.clone(), blocks_of(stretch));
         let (position, length) = (positions.start.into(), positions.len());
-        let read =
-            async move { log.index_cache.file(&segment).await?.read_at(position, length).await };
+        let read = async move {
+            let _turn = log.spans.device.reserve(length).await;
+            log.index_cache.file(&segment).await?.read_at(position, length).await
+        };
         Span { positions, bytes: runtime::start(read).shared() }
     }
 

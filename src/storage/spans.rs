@@ -17,6 +17,8 @@ use super::segment::SegmentId;
 use crate::runtime::{self, Budget, Pending};
 
 const READ_AHEAD_PATIENCE: Duration = Duration::from_secs(1);
+/// Enough to keep a fast device busy, and no more than it reads in a millisecond or two.
+const DEVICE_BYTES_MAX: usize = 4 << 20;
 
 type Key = (SegmentId, u32);
 
@@ -31,6 +33,8 @@ pub(super) struct Spans {
     capacity_bytes: usize,
     /// For the reads that are under way or not yet taken apart.
     pub(super) reading: Budget,
+    /// For the reads at the device, behind which a commit can have to wait.
+    pub(super) device: Budget,
     state: RefCell<State>,
 }
 
@@ -72,7 +76,12 @@ impl State {
 
 impl Spans {
     pub(super) fn new(capacity_bytes: usize) -> Self {
-        Self { capacity_bytes, reading: Budget::new(capacity_bytes), state: RefCell::default() }
+        Self {
+            capacity_bytes,
+            reading: Budget::new(capacity_bytes),
+            device: Budget::new(DEVICE_BYTES_MAX),
+            state: RefCell::default(),
+        }
     }
 
     /// A span that covers `positions`.
