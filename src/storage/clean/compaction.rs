@@ -180,6 +180,7 @@ impl Log {
         for job in copies.iter().chain(&unchanged) {
             self.with_partition(job.key, |partition| job.apply(partition, now_ms));
         }
+        tracing::debug!(copy_count = copies.len(), "compacted partitions");
         source.free_visited();
         self.replace_segments(&[], outputs.finished);
         drop(no_checkpoint);

@@ -246,7 +246,9 @@ impl Log {
 
         let (mut keys, mut quota) =
             (Vec::<(PartitionKey, Option<LogGroup>)>::new(), Quota::new(ITEMS_PER_YIELD));
+        let mut window_count = 0u64;
         while !next.is_empty() {
+            window_count += 1;
             let mut window = Window::default();
             while window.size_bytes() < self.settings.rewrite_bytes
                 && let Some(Reverse((_, index))) = next.pop()
@@ -270,6 +272,7 @@ impl Log {
             }
         }
         outputs.finish().await?;
+        tracing::debug!(input_count = inputs.len(), window_count, "copied what is live");
         Ok(keys.into_iter().map(|(key, _)| key).collect())
     }
 }

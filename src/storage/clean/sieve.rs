@@ -144,6 +144,7 @@ impl<'a> Sieve<'a> {
             }
             latest.clear();
         }
+        tracing::debug!(spilled_bytes = self.file_bytes, "found the replaced records");
         Ok(replaced)
     }
 }
