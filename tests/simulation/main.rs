@@ -1,22 +1,31 @@
-//! The production broker on the simulated runtime, under kills and power loss.
+//! The production broker on the simulated runtime, under crashes and faults of the disk.
 //!
 //! `SIM_SEEDS=17` replays one seed with a log, and `SIM_SEEDS=0..100000` runs a range.
 #![cfg(feature = "server")]
 
 mod admin;
+mod cleaning;
+mod consumer;
+mod faults;
+mod machine;
 mod model;
+mod offsets;
 mod producer;
 mod reader;
 mod scenario;
 mod world;
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 use std::{env, fmt, panic, thread};
 
 use streamflow::runtime::{self, sim::Operation};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::prelude::*;
 
+use cleaning::CleaningSpy;
 use scenario::Outcome;
 use world::{Event, Tally};
 
@@ -26,6 +35,7 @@ const FAILURES_MAX: usize = 10;
 
 /// The outcome of a seed, or the message that the model or the broker panicked with.
 fn run(seed: u64, lying: &[Operation]) -> Result<Outcome, String> {
+    watch_cleaning();
     panic::catch_unwind(|| scenario::run(seed, lying)).map_err(|payload| {
         let literal = payload.downcast_ref::<&str>().map(ToString::to_string);
         payload.downcast_ref::<String>().cloned().or(literal).unwrap_or_default()
@@ -62,11 +72,19 @@ fn run_all(seeds: Range<u64>) -> Tally {
     tally
 }
 
+fn watch_cleaning() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let cleaner = Targets::new().with_target("streamflow::storage::clean", Level::DEBUG);
+        tracing_subscriber::registry().with(CleaningSpy).with(cleaner).init();
+    });
+}
+
 fn replay(seed: u64) {
     let clock: fn(&mut Writer<'_>) -> fmt::Result =
         |out| write!(out, "{:10.6}", runtime::now().as_secs_f64());
     let log = tracing_subscriber::fmt().with_test_writer().with_timer(clock);
-    let log = log.with_max_level(tracing::Level::DEBUG).finish();
+    let log = log.with_max_level(Level::DEBUG).finish();
     tracing::subscriber::with_default(log, || scenario::run(seed, &[]));
 }
 
@@ -88,6 +106,7 @@ fn crashes_lose_nothing() {
 
 #[test]
 fn a_seed_repeats_exactly() {
+    watch_cleaning();
     for seed in 0..10 {
         // On a thread of its own, so that no thread-local state is the same.
         let again = thread::spawn(move || scenario::run(seed, &[]));

@@ -9,7 +9,7 @@ use streamflow::broker::{Appends, Broker, BrokerError};
 use streamflow::record::{BatchBuilder, ProducerStamp, ValidBatch};
 use streamflow::runtime;
 
-use crate::model::BatchId;
+use crate::model::{BATCH_HEADER, BatchId};
 use crate::world::{Event, Target, World, any_magnitude, new_rng, pause};
 
 /// As many as a partition remembers of one producer.
@@ -60,6 +60,10 @@ impl Producer {
             if world.stopping.get() {
                 return;
             }
+            if !self.unacknowledged.is_empty() {
+                self.send(world, broker).await;
+                continue;
+            }
             if self.rng.u8(..16) == 0 {
                 self.epoch += 1;
                 self.next_stamps.clear();
@@ -76,14 +80,25 @@ impl Producer {
         let mut records = world.records.borrow_mut();
         let (id, rng) = (records.next_id(), &mut self.rng);
         let mut builder = BatchBuilder::default();
-        for _ in 0..=any_magnitude(rng, 0, 2) {
+        let (is_long, key_bits) = (rng.u8(..16) == 0, rng.u32(1..=8));
+        for _ in 0..=any_magnitude(rng, 0, 2) + if is_long { rng.u64(..128) } else { 0 } {
             let value_bytes = match rng.u8(..128) {
+                _ if is_long => rng.usize(..8),
                 0 => VALUE_BYTES_MAX.min(segment_bytes + rng.usize(..segment_bytes)),
                 1..16 => any_magnitude(rng, 10, 14) as usize,
                 _ => any_magnitude(rng, 0, 9) as usize,
             };
             let value = &NOISE[rng.usize(..VALUE_BYTES_MAX)..][..value_bytes];
-            builder.push(runtime::unix_time_ms(), Some(&id.to_be_bytes()), Some(value), &[]);
+            let (key, value) = (rng.u16(..1 << key_bits), (rng.u8(..6) != 0).then_some(value));
+            let skew_ms = if rng.u8(..16) == 0 { rng.i64(-20_000..2_000) } else { 0 };
+            let id = id.to_be_bytes();
+            let headers = [(BATCH_HEADER, Some(&id[..]))];
+            builder.push(
+                runtime::unix_time_ms() + skew_ms,
+                Some(&key.to_be_bytes()),
+                value,
+                &headers,
+            );
         }
         if builder.batch_bytes() > segment_bytes {
             world.count(Event::BatchAboveSegmentSize);
@@ -122,15 +137,27 @@ impl Producer {
 
     fn hear(&mut self, world: &World, sent: &Outgoing, outcome: Result<i64, BrokerError>) {
         tracing::debug!("batch {} to {:?}: {outcome:?}", sent.id, sent.target.key());
+        let (id, key) = (sent.id, sent.target.key());
+        let (mut records, mut stopped) =
+            (world.records.borrow_mut(), world.faults.stopped.borrow_mut());
+        let follows_open = |other: &Outgoing| other.id < id && other.target.key() == key;
         match &outcome {
             Ok(offset) => {
-                world.records.borrow_mut().place(sent.id, *offset);
+                let is_stopped = stopped.get(&key).is_some_and(|&first| id >= first);
+                assert!(!is_stopped, "batch {id} was acknowledged after a failed write");
+                records.place(id, *offset);
                 world.count(Event::BatchAcknowledged);
             }
+            Err(BrokerError::Sequence(_)) if self.unacknowledged.iter().any(follows_open) => {}
             Err(error) => world.excuse(error, Some(&sent.target)),
         }
-        if !matches!(outcome, Err(BrokerError::ShuttingDown)) {
-            self.unacknowledged.retain(|other| other.id != sent.id);
+        match outcome {
+            Err(BrokerError::Storage(_)) => drop(stopped.entry(key).or_insert(records.next_id())),
+            Err(BrokerError::StorageFull) if !self.is_idempotent => records.refuse(id),
+            _ => {}
+        }
+        if !self.is_idempotent || matches!(outcome, Ok(_) | Err(BrokerError::TopicDeleted)) {
+            self.unacknowledged.retain(|other| other.id != id);
         }
     }
 }

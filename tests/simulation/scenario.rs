@@ -5,32 +5,25 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::{join, join_all};
+use futures_util::future::{join, join_all, join3};
 use streamflow::broker::{Broker, Settings};
-use streamflow::runtime::sim::{Crash, Operation, STEPS_MAX, Simulation, Stuck};
+use streamflow::runtime::sim::{Crash, Operation, Simulation};
 use streamflow::runtime::{self, Pending, start};
 use tokio::sync::Mutex;
 
-use crate::admin::administer;
+use crate::admin::{TOPIC_NAMES, administer, change};
+use crate::cleaning;
+use crate::consumer::{audit_commits, commit};
+use crate::faults::{AMPLE_RESERVE_BYTES, Fault, NOTICE_DELAY, check_health, squeeze};
+use crate::machine::{Until, run_phase};
+use crate::model::Intent;
+use crate::offsets::{look_up, trim};
 use crate::producer::Producer;
 use crate::reader::{audit, browse};
 use crate::world::{Event, Tally, World, any_magnitude, new_rng};
 
-const TOPIC_NAMES: [&str; 3] = ["a", "b", "c"];
-/// The broker's own timers never stop, so a hang shows as a phase that outlasts this.
-const PHASE_DURATION_MAX: Duration = Duration::from_secs(600);
-/// Around these, what is visible and what is durable differ most, and only for a few steps.
-const TURNING_POINTS: &[Operation] =
-    &[Operation::SyncDirectory, Operation::SyncFile, Operation::Remove];
-
-/// How far a phase runs.
-#[derive(Clone, Copy)]
-enum Until {
-    Done,
-    Steps(u64),
-    /// Until this many of the [`TURNING_POINTS`] have started.
-    TurningPoints(u64),
-}
+/// What a core may keep on the disk when there are no topics, besides half a segment.
+const EMPTY_SHARD_BYTES_MAX: u64 = 160 << 10;
 
 /// Enough about a run to tell it from any other.
 #[derive(Debug, PartialEq, Eq)]
@@ -44,6 +37,7 @@ struct Scenario {
     world: Rc<World>,
     producers: Vec<Rc<Mutex<Producer>>>,
     settings: Settings,
+    fault: Option<Fault>,
     rng: Rng,
     simulation: Simulation,
 }
@@ -55,22 +49,21 @@ pub fn run(seed: u64, lying: &[Operation]) -> Outcome {
     let mut rng = new_rng();
     let producers = (0..rng.usize(1..=4)).map(|number| Producer::new(number, rng.bool()));
     let producers = producers.map(|producer| Rc::new(Mutex::new(producer))).collect();
-    let settings = small_settings(&mut rng);
-    let mut scenario = Scenario { world: Rc::default(), producers, settings, rng, simulation };
-
-    for _ in 0..scenario.rng.u32(1..=8) {
-        if scenario.rng.u8(..3) == 0 {
-            scenario.interrupt_recoveries();
-        }
-        scenario.live();
-        scenario.crash_somehow();
-    }
-    scenario.settle();
+    let fault = Fault::any(&mut rng);
+    let settings = small_settings(&mut rng, fault);
+    tracing::debug!("{fault:?} with {:?}", settings.storage);
+    cleaning::SEEN.take();
+    let mut scenario =
+        Scenario { world: Rc::default(), producers, settings, fault, rng, simulation };
+    let _ = scenario.play();
     scenario.outcome()
 }
 
+/// The broker refuses to start and names the damaged file, which ends the story.
+struct Refusal;
+
 /// Sizes at which a few kilobytes roll segments and overflow caches.
-fn small_settings(rng: &mut Rng) -> Settings {
+fn small_settings(rng: &mut Rng, fault: Option<Fault>) -> Settings {
     let mut settings = Settings::new(rng.usize(1..=3), 1 << 30).unwrap();
     settings.shard_bytes = 1 << rng.u32(17..=24);
     let storage = &mut settings.storage;
@@ -78,41 +71,89 @@ fn small_settings(rng: &mut Rng) -> Settings {
     storage.tail_bytes = 1 << rng.u32(14..=20);
     storage.index_cache_bytes = 1 << rng.u32(10..=18);
     storage.read_cache_bytes = 1 << rng.u32(13..=20);
+    storage.rewrite_bytes = 1 << rng.u32(12..=17);
+    storage.cleaning_delay = Duration::from_millis(1 << rng.u32(5..=10));
+    storage.disk_reserve_bytes = match fault {
+        Some(Fault::DownToReserve) => AMPLE_RESERVE_BYTES,
+        _ => storage.segment_bytes as u64 * rng.u64(..=4),
+    };
     settings
 }
 
 impl Scenario {
-    /// Crashes one recovery after another. Some faults show only when a kill leaves a change
-    /// unflushed, the next start builds on it, and then the power fails.
-    fn interrupt_recoveries(&mut self) {
-        for _ in 0..any_magnitude(&mut self.rng, 1, 6) {
-            self.maybe_change_cores(2);
-            let until = self.some_moment(9);
-            if self.recover(until).is_none() {
-                self.world.count(Event::CrashInRecovery);
+    fn play(&mut self) -> Result<(), Refusal> {
+        for _ in 0..self.rng.u32(1..=6) {
+            if self.rng.u8(..4) == 0 {
+                self.interrupt_recoveries()?;
             }
+            self.live()?;
             self.crash_somehow();
         }
+        self.settle()
+    }
+
+    /// Crashes one recovery after another. Some faults show only when a kill leaves a change
+    /// unflushed, the next start builds on it, and then the power fails.
+    fn interrupt_recoveries(&mut self) -> Result<(), Refusal> {
+        for _ in 0..any_magnitude(&mut self.rng, 1, 6) {
+            self.maybe_change_cores(2);
+            self.maybe_start_failing(2);
+            let until = Until::some_moment(&mut self.rng, 9);
+            self.try_recovery(until)?;
+            self.crash_somehow();
+        }
+        Ok(())
     }
 
     /// Runs a broker up to the moment of its end: at work, idle, or shutting down.
-    fn live(&mut self) {
+    fn live(&mut self) -> Result<(), Refusal> {
         self.maybe_change_cores(5);
-        let broker = self.recover(Until::Done).unwrap();
+        self.maybe_start_failing(4);
+        let broker = self.recover()?;
+        self.maybe_start_failing(2);
         let mut clients = join_all(self.start_clients(&broker));
-        let until = if self.rng.u8(..4) == 0 { Until::Done } else { self.some_moment(12) };
+        let wants_damage = self.fault == Some(Fault::FlippedBit) && !self.world.faults.is_damaged();
+        let until = if wants_damage { Until::Done } else { self.end_or_moment(3, 12) };
         let finished = self.run_phase("the clients", until, &mut clients).is_some();
+        if finished {
+            self.run_phase("the health check", Until::Done, check_health(&self.world, &broker));
+        }
+        if wants_damage && self.rng.bool() {
+            self.damage();
+            if self.rng.bool() {
+                return Ok(());
+            }
+        }
         if finished && self.rng.bool() {
-            self.run_phase("idling", Until::Done, runtime::sleep(Duration::from_millis(1600)));
+            let until = self.end_or_moment(2, 9);
+            self.run_phase("idling", until, runtime::sleep(NOTICE_DELAY));
         }
         if self.rng.u8(..4) == 0 {
-            let until = if self.rng.bool() { self.some_moment(7) } else { Until::Done };
+            let until = self.end_or_moment(2, 7);
             let clients = async {
                 if !finished {
                     clients.await;
                 }
             };
             self.shut_down(&broker, until, clients);
+        }
+        Ok(())
+    }
+
+    /// Waits until every commit is vouched for, since until then damage passes for a torn write.
+    fn damage(&mut self) {
+        let disk = self.simulation.disk();
+        self.run_phase("coming to rest", Until::Done, async {
+            let next_write = || disk.next_start(&[Operation::WriteDurably]);
+            while runtime::timeout_at(runtime::now() + NOTICE_DELAY, next_write()).await.is_some() {
+            }
+        });
+        self.world.faults.flip_bit(&disk, &mut self.rng);
+    }
+
+    fn maybe_start_failing(&mut self, odds: u8) {
+        if self.fault == Some(Fault::IoErrors) && self.rng.u8(..odds) == 0 {
+            self.world.faults.start_failing(&self.simulation.disk());
         }
     }
 
@@ -124,68 +165,89 @@ impl Scenario {
     }
 
     /// Has the producers settle every open batch, and reads all back before and after a last crash.
-    fn settle(&mut self) {
-        for _ in 0..2 {
-            let broker = self.recover(Until::Done).unwrap();
+    fn settle(&mut self) -> Result<(), Refusal> {
+        self.world.faults.give_room(&self.simulation.disk());
+        self.world.faults.note_crash(&self.simulation.disk());
+        for is_last in [false, true] {
+            let broker = self.recover()?;
             self.run_phase("the last retries and reads", Until::Done, async {
                 for producer in &self.producers {
                     producer.lock().await.produce(&self.world, &broker, 0).await;
                 }
-                audit(&self.world, &broker).await;
+                audit(&self.world, &broker, true).await;
+                audit_commits(&self.world, &broker).await;
             });
+            if is_last && !self.world.faults.is_damaged() && self.rng.bool() {
+                self.run_phase("emptying", Until::Done, self.empty(&broker));
+            }
             self.crash(Crash::PowerLoss);
         }
+        Ok(())
     }
 
-    /// A moment in a phase that takes up to about 2^`step_bits` steps.
-    fn some_moment(&mut self, step_bits: u32) -> Until {
-        let steps = any_magnitude(&mut self.rng, step_bits - 4, step_bits);
-        if self.rng.bool() { Until::Steps(steps) } else { Until::TurningPoints(1 + steps / 32) }
+    /// Deletes every topic, and waits for the space to come back.
+    async fn empty(&self, broker: &Broker) {
+        for topic in broker.catalog().topics() {
+            change(&self.world, broker, &topic.name, Intent::Delete).await;
+        }
+        let (disk, storage) = (self.simulation.disk(), self.settings.storage);
+        runtime::sleep(NOTICE_DELAY + 8 * storage.cleaning_delay).await;
+        let sizes = disk.file_names().into_iter().map(|n| (disk.contents(&n).unwrap().len(), n));
+        let sizes: Vec<_> = sizes.collect();
+        // What recovery cut off is kept for the operator.
+        let cuts = sizes.iter().filter(|(_, name)| name.contains(".cut-"));
+        let used_bytes = disk.used_bytes() - cuts.map(|(size, _)| *size as u64).sum::<u64>();
+        let shard_bytes = EMPTY_SHARD_BYTES_MAX + storage.segment_bytes as u64 / 2;
+        let bound_bytes = self.settings.shard_count as u64 * shard_bytes;
+        assert!(used_bytes <= bound_bytes, "{used_bytes} bytes stay, not {bound_bytes}: {sizes:?}");
+        self.world.count(Event::SpaceReturned);
     }
 
-    /// The output of `future`, or `None` if it is cut short.
+    /// The end of a phase one time in `odds`, and otherwise some moment in it.
+    fn end_or_moment(&mut self, odds: u8, step_bits: u32) -> Until {
+        let moment = Until::some_moment(&mut self.rng, step_bits);
+        if self.rng.u8(..odds) == 0 { Until::Done } else { moment }
+    }
+
     fn run_phase<T>(
         &self,
         phase: &str,
         until: Until,
         future: impl Future<Output = T>,
     ) -> Option<T> {
-        let (steps, turning_points) = match until {
-            Until::Done => (STEPS_MAX, u64::MAX),
-            Until::Steps(steps) => (steps, u64::MAX),
-            Until::TurningPoints(count) => (STEPS_MAX, count),
-        };
-        let disk = self.simulation.disk();
-        let interruption = async {
-            for _ in 0..turning_points {
-                disk.next_start(TURNING_POINTS).await;
-            }
-        };
-        let run = async {
-            tokio::select! {
-                biased;
-                output = future => Some(output),
-                () = interruption => None,
-                () = runtime::sleep(PHASE_DURATION_MAX) => panic!("{phase} hung"),
-            }
-        };
-        match (self.simulation.block_on_within(steps, run), until) {
-            (Ok(output), _) => output,
-            (Err(Stuck::StepLimit(_)), Until::Steps(_)) => None,
-            (Err(stuck), _) => panic!("{phase}: {stuck}"),
-        }
+        run_phase(&self.simulation, phase, until, future)
     }
 
-    fn recover(&self, until: Until) -> Option<Broker> {
+    /// Starts a broker, a second time if the disk has to be put right first.
+    fn recover(&mut self) -> Result<Broker, Refusal> {
+        if let Some(broker) = self.try_recovery(Until::Done)? {
+            return Ok(broker);
+        }
+        self.world.faults.give_room(&self.simulation.disk());
+        self.crash_somehow();
+        Ok(self.try_recovery(Until::Done)?.expect("nothing is in the way"))
+    }
+
+    fn try_recovery(&self, until: Until) -> Result<Option<Broker>, Refusal> {
         let disk = self.simulation.disk();
         tracing::debug!("starting {} cores on {:?}", self.settings.shard_count, disk.file_names());
         self.world.stopping.set(false);
         let (shards, started) = Broker::start(self.settings.clone(), disk);
         shards.into_iter().for_each(|shard| runtime::spawn(shard.run()));
-        let started = self.run_phase("recovery", until, started)?;
-        let broker = started.unwrap_or_else(|error| panic!("the broker does not start: {error}"));
-        self.world.topics.borrow_mut().restart(&broker.catalog());
-        Some(broker)
+        let event = match self.run_phase("recovery", until, started) {
+            Some(Ok(broker)) => {
+                self.world.topics.borrow_mut().restart(&broker.catalog());
+                self.world.records.borrow_mut().restart();
+                return Ok(Some(broker));
+            }
+            Some(Err(error)) => {
+                let event = self.world.faults.explain_failed_start(&error);
+                event.unwrap_or_else(|| panic!("the broker does not start: {error}"))
+            }
+            None => Event::CrashInRecovery,
+        };
+        self.world.count(event);
+        if event == Event::DamageNamedAtStart { Err(Refusal) } else { Ok(None) }
     }
 
     /// Starts the clients, each as a task of its own.
@@ -193,7 +255,6 @@ impl Scenario {
         let (rng, mut clients) = (&mut self.rng, Vec::new());
         let handles = || (self.world.clone(), broker.clone());
         for name in TOPIC_NAMES {
-            // The first topic is never deleted, so that some records grow old.
             let changes_max = if name != TOPIC_NAMES[0] && rng.bool() { 2 } else { 0 };
             let (world, broker) = handles();
             clients
@@ -211,7 +272,25 @@ impl Scenario {
         }
         if rng.u8(..3) == 0 {
             let (world, broker) = handles();
-            clients.push(start(async move { audit(&world, &broker).await }));
+            clients.push(start(async move { audit(&world, &broker, false).await }));
+        }
+        let ((world, broker), rounds) = (handles(), [rng.u32(..8), rng.u32(..3), rng.u32(..6)]);
+        clients.push(start(async move {
+            let commits = async {
+                audit_commits(&world, &broker).await;
+                commit(&world, &broker, rounds[0]).await;
+            };
+            join3(commits, trim(&world, &broker, rounds[1]), look_up(&world, &broker, rounds[2]))
+                .await;
+        }));
+        if let Some(fault @ (Fault::DownToReserve | Fault::NoSpace)) = self.fault {
+            let ((world, broker), disk) = (handles(), self.simulation.disk());
+            let producer = self.producers[0].clone();
+            clients.push(start(async move {
+                squeeze(&world, &broker, &disk, fault).await;
+                producer.lock().await.produce(&world, &broker, 2).await;
+                world.count(Event::WritesResumed);
+            }));
         }
         clients
     }
@@ -221,7 +300,7 @@ impl Scenario {
         self.world.stopping.set(true);
         match self.run_phase("the shutdown", until, join(broker.shutdown(), clients)) {
             Some((Ok(()), ())) => self.world.count(Event::CleanShutdown),
-            Some((Err(error), ())) => panic!("the shutdown failed: {error}"),
+            Some((Err(error), ())) => self.world.excuse(&error, None),
             None => self.world.count(Event::CrashInShutdown),
         }
     }
@@ -232,8 +311,13 @@ impl Scenario {
     }
 
     fn crash(&self, crash: Crash) {
-        tracing::debug!("{crash:?} with {:?}", self.simulation.disk().file_names());
+        let disk = self.simulation.disk();
+        tracing::debug!("{crash:?} with {:?}", disk.file_names());
+        if disk.file_names().iter().any(|name| name.ends_with(".sorted.tmp")) {
+            self.world.count(Event::CrashInCleaning);
+        }
         self.simulation.crash(crash);
+        self.world.faults.note_crash(&disk);
         self.world.count(if crash == Crash::Kill { Event::Kill } else { Event::PowerLoss });
     }
 
@@ -242,6 +326,7 @@ impl Scenario {
         for name in disk.file_names() {
             (disk.contents(&name).map(|bytes| crc32c::crc32c(&bytes)), name).hash(&mut files);
         }
+        cleaning::SEEN.take().into_iter().for_each(|event| self.world.count(event));
         let (tally, schedule) = (self.world.tally.take(), self.simulation.fingerprint());
         Outcome { tally, schedule, files: files.finish() }
     }

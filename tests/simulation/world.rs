@@ -6,45 +6,62 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use streamflow::broker::{Broker, BrokerError, Topic};
+use streamflow::broker::{Broker, BrokerError, PartitionRef, Topic};
 use streamflow::runtime;
 
-use crate::model::{Records, Topics};
+use crate::faults::Faults;
+use crate::model::{Commits, Key, Records, Topics};
 
-/// Something that a run is meant to bring about. Counting them shows that it does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Event {
+macro_rules! events {
+    ($($name:ident,)*) => {
+        /// Something that a run is meant to bring about. Counting them shows that it does.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Event { $($name,)* }
+
+        impl Event {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
+}
+
+events! {
     Kill,
     PowerLoss,
     CrashInRecovery,
     CrashInShutdown,
+    CrashInCleaning,
     CleanShutdown,
     CoreCountChange,
     TopicDeleted,
+    TopicConfigured,
     PartitionsAdded,
     BatchAcknowledged,
     BatchAboveSegmentSize,
     BatchRetriedAfterCrash,
     BatchRead,
     FetchWoken,
-}
-
-impl Event {
-    pub const ALL: &[Self] = &[
-        Self::Kill,
-        Self::PowerLoss,
-        Self::CrashInRecovery,
-        Self::CrashInShutdown,
-        Self::CleanShutdown,
-        Self::CoreCountChange,
-        Self::TopicDeleted,
-        Self::PartitionsAdded,
-        Self::BatchAcknowledged,
-        Self::BatchAboveSegmentSize,
-        Self::BatchRetriedAfterCrash,
-        Self::BatchRead,
-        Self::FetchWoken,
-    ];
+    FoundByTime,
+    OffsetCommitted,
+    Trimmed,
+    Expired,
+    CompactedAway,
+    TombstoneGone,
+    SizeChecked,
+    Rewrite,
+    RewriteInWindows,
+    SegmentsMerged,
+    DeadSegmentDropped,
+    Compaction,
+    SieveSpilled,
+    SpaceReturned,
+    IoErrorReported,
+    IoErrorAtStart,
+    Unhealthy,
+    RefusedAsFull,
+    NoSpaceAtStart,
+    WritesResumed,
+    DamageNamed,
+    DamageNamedAtStart,
 }
 
 pub type Tally = BTreeMap<Event, u64>;
@@ -61,7 +78,11 @@ impl Target {
         (0..topic.partition_count as i32).map(|partition| Self { topic: topic.clone(), partition })
     }
 
-    pub fn key(&self) -> (u32, i32) {
+    pub fn reference(&self) -> PartitionRef {
+        self.topic.partition(self.partition).unwrap()
+    }
+
+    pub fn key(&self) -> Key {
         (self.topic.id, self.partition)
     }
 }
@@ -70,6 +91,8 @@ impl Target {
 pub struct World {
     pub topics: RefCell<Topics>,
     pub records: RefCell<Records>,
+    pub commits: RefCell<Commits>,
+    pub faults: Faults,
     pub tally: RefCell<Tally>,
     /// The running broker has been asked to shut down.
     pub stopping: Cell<bool>,
@@ -87,14 +110,33 @@ impl World {
         catalog.topics().flat_map(Target::all_of).collect()
     }
 
-    /// Fails the run unless the clients themselves gave cause for `error`.
+    /// The start and end offsets that a partition has been seen to reach.
+    pub fn known_extent(&self, key: Key) -> (i64, i64) {
+        let records = self.records.borrow();
+        (records.start_offset(key), records.end_offset(key))
+    }
+
+    pub fn show_start_offset(&self, broker: &Broker, key: Key, offset: i64) {
+        let mut topics = self.topics.borrow_mut();
+        topics.observe(&broker.catalog());
+        if self.records.borrow_mut().show_start_offset(key, offset, topics.periods(key.0)) {
+            self.count(Event::Expired);
+        }
+    }
+
+    /// The answer, or `None` for an error that has an [excuse](Self::excuse).
+    pub fn accept<T>(&self, outcome: Result<T, BrokerError>, target: Option<&Target>) -> Option<T> {
+        outcome.inspect_err(|error| self.excuse(error, target)).ok()
+    }
+
+    /// Fails the run unless the clients or the disk gave cause for `error`.
     pub fn excuse(&self, error: &BrokerError, target: Option<&Target>) {
         let excused = match (error, target) {
             (BrokerError::ShuttingDown, _) => self.stopping.get(),
             (BrokerError::TopicDeleted, Some(target)) => {
                 self.topics.borrow().may_be_deleted(&target.topic)
             }
-            _ => false,
+            _ => self.faults.explain(error).inspect(|event| self.count(*event)).is_some(),
         };
         assert!(excused, "unexpected error for {:?}: {error}", target.map(Target::key));
     }
