@@ -31,6 +31,9 @@ const BACKGROUND_SHARES: usize = 100;
 const PREEMPT_INTERVAL: Duration = Duration::from_millis(10);
 /// Tasks wake each other in short chains. Letting a chain finish gathers its I/O into one call.
 const ROUNDS_PER_TURN_MAX: usize = 4;
+/// A core is quiet if little more than its timers has run for this long.
+const QUIET_INTERVAL: Duration = Duration::from_secs(5);
+const QUIET_TURNS_MAX: u64 = 200;
 const LOCKED_MEMORY_BYTES_MIN: u64 = 512 << 10;
 
 /// Why a core could not start.
@@ -124,11 +127,13 @@ async fn run<F: Future<Output = ()> + 'static>(
         runnable: Default::default(),
         parked_driver: Cell::default(),
         stopped: Cell::new(false),
+        turn_count: Cell::new(0),
     });
     CORE.with(|slot| drop(slot.set(core.clone())));
     task::install(Some(core.clone()));
 
     task::spawn(answer_doorbell(core.clone()));
+    task::spawn(release_memory_when_quiet(core.clone()));
     let main = main();
     task::spawn(async {
         main.await;
@@ -164,6 +169,8 @@ struct Core {
     /// Set while the loop stands aside for one step of background work.
     parked_driver: Cell<Option<Waker>>,
     stopped: Cell<bool>,
+    /// How many times tasks have run since this was last taken.
+    turn_count: Cell<u64>,
 }
 
 struct TaskState {
@@ -217,6 +224,16 @@ async fn answer_doorbell(core: Rc<Core>) {
     }
 }
 
+/// The allocator returns freed memory only as it goes on allocating, which a quiet core does not.
+async fn release_memory_when_quiet(core: Rc<Core>) {
+    loop {
+        task::sleep(QUIET_INTERVAL).await;
+        if core.turn_count.take() <= QUIET_TURNS_MAX {
+            mimalloc::collect(true);
+        }
+    }
+}
+
 impl Core {
     fn runnable(&self, priority: Priority) -> &Cell<usize> {
         &self.runnable[priority as usize]
@@ -267,6 +284,7 @@ impl Core {
                 self.sleep();
                 continue;
             }
+            self.turn_count.update(|count| count + 1);
             self.run_tasks().await;
             self.take_wakeups();
             // An idle core submits as it goes to sleep, which saves a system call.
