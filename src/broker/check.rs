@@ -8,7 +8,7 @@ use super::error::Result;
 use super::{Catalog, Topic, TopicConfig};
 use crate::record::Batch;
 use crate::runtime::{self, Disk};
-use crate::storage::{Damage, Inspection, LogGroup};
+use crate::storage::{Damage, Inspection, LogGroup, Policy};
 
 /// Ids are set aside for the topics that lost catalog records may have created, up to this many.
 const SKIPPED_IDS_MAX: u64 = 1 << 20;
@@ -20,6 +20,9 @@ pub struct CheckReport {
     pub damage: Vec<Damage>,
     /// Topics that have data for which the catalog has no place, as a repair enters them.
     pub restored_topics: Vec<Topic>,
+    /// Topics, as they were, whose retention and compaction a repair turns off. A lost change to the
+    /// catalog may have done that, and the earlier settings would then delete what is wanted.
+    pub suspended_topics: Vec<Arc<Topic>>,
     /// The topics, with those restored.
     pub catalog: Catalog,
     /// How many segments there are.
@@ -56,7 +59,16 @@ pub async fn check(disk: Arc<dyn Disk>, repair: bool) -> Result<CheckReport> {
     let restored_topics = restore_topics(&inspection, &history.catalog)?;
     let mut change = CatalogChange::new(runtime::unix_time_ms());
     restored_topics.iter().for_each(|topic| change.put_topic(topic));
+    let mut suspended_topics = Vec::new();
     if missing_count > 0 {
+        for topic in
+            history.catalog.topics().filter(|topic| topic.config.policy() != Policy::default())
+        {
+            let restored = restored_topics.iter().find(|restored| restored.id == topic.id);
+            let config = topic.config.keeping_everything()?;
+            change.put_topic(&Topic { config, ..restored.unwrap_or(topic).clone() });
+            suspended_topics.push(topic.clone());
+        }
         let ids = restored_topics.iter().map(|topic| topic.id + 1);
         let next_id = ids.fold(history.catalog.next_topic_id, u32::max);
         let next_id = next_id.saturating_add(missing_count.min(SKIPPED_IDS_MAX) as u32);
@@ -73,6 +85,7 @@ pub async fn check(disk: Arc<dyn Disk>, repair: bool) -> Result<CheckReport> {
     let mut report = CheckReport {
         damage: std::mem::take(&mut verdict.damage),
         restored_topics,
+        suspended_topics,
         catalog,
         segment_count: verdict.segment_count,
         intact_bytes: verdict.intact_bytes,

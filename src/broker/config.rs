@@ -125,6 +125,12 @@ impl TopicConfig {
         Self::new(overrides)
     }
 
+    /// These settings, without those that let records be removed.
+    pub(super) fn keeping_everything(&self) -> Result<Self> {
+        let removing = ["cleanup.policy", "retention.bytes", "retention.ms"];
+        self.changed(removing.map(|name| (name.to_owned(), None)).into())
+    }
+
     pub(super) fn policy(&self) -> Policy {
         let limit = |value: i64| (self.deletes && value >= 0).then_some(value);
         Policy {

@@ -82,6 +82,14 @@ fn lines(report: &CheckReport, is_repaired: bool) -> Vec<String> {
             count(topic.partition_count as usize, "partition"),
         )
     });
+    let suspended = report.suspended_topics.iter().map(|topic| {
+        format!(
+            "topic {:?} may have had later settings than {:?}, so {} it keep everything",
+            topic.name,
+            topic.config.overrides(),
+            if is_repaired { "the repair has made" } else { "a repair makes" },
+        )
+    });
     let originals = report.originals.iter().map(|name| format!("kept the original as {name}"));
     let outcome = match (report.is_sound(), is_repaired) {
         (true, _) => "no damage",
@@ -94,7 +102,7 @@ fn lines(report: &CheckReport, is_repaired: bool) -> Vec<String> {
         count(report.segment_count, "segment"),
         bytesize::ByteSize(report.intact_bytes),
     );
-    damage.chain(topics).chain(originals).chain([summary]).collect()
+    damage.chain(topics).chain(suspended).chain(originals).chain([summary]).collect()
 }
 
 fn count(number: usize, noun: &str) -> String {

@@ -236,6 +236,20 @@ fn data_outlives_the_catalog_record_of_its_topic() {
 }
 
 #[test]
+fn a_lost_change_of_settings_does_not_bring_back_a_shorter_retention() {
+    let mut server = filled(two_cores());
+    for age_ms in ["86400000000000", "99999999999999"] {
+        let change = serde_json::json!({"config": {"retention.ms": age_ms}});
+        assert_eq!(server.rest("PATCH", "/topics/orders", change).0, 200);
+    }
+    server.stop();
+    Spot::of_bytes(&server, b"99999999999999").flip(0);
+    assert_has(&repair(&mut server).0, r#"than {"retention.ms": "86400000000000"}"#);
+    let (_, details) = server.rest("GET", "/topics/orders", serde_json::Value::Null);
+    assert_eq!(details["config"]["retention.ms"], "-1");
+}
+
+#[test]
 fn a_segment_that_several_shards_list_is_repaired_for_all() {
     let mut server = stopped();
     server.flags[1] = two_cores().to_owned();
