@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
+use super::HEADERS_MAX;
 use super::header::{self, BatchHeader, ProducerStamp};
 use super::records::{Body, Record};
 
@@ -30,6 +31,9 @@ pub enum InvalidBatch {
     /// The batch has a producer id but a negative epoch or sequence.
     #[error("the batch has a producer id with a negative epoch or sequence")]
     Producer,
+    /// A record has more than [`HEADERS_MAX`] headers.
+    #[error("a record in the batch has more than {HEADERS_MAX} headers")]
+    TooManyHeaders,
     /// A record's fields overrun it or fall short of it, or a header's name is not UTF-8.
     #[error("a record in the batch is malformed")]
     Record,
@@ -79,6 +83,9 @@ impl Batch {
             let record = record?;
             if record.offset.wrapping_sub(header.base_offset()) != i64::from(count) {
                 return Err(InvalidBatch::Numbering);
+            }
+            if record.headers.exceed(HEADERS_MAX) {
+                return Err(InvalidBatch::TooManyHeaders);
             }
             count += 1;
             max_timestamp_ms = max_timestamp_ms.max(record.timestamp_ms);

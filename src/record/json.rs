@@ -5,8 +5,8 @@
 //!  "headers":[{"key":"source","value":"till 4"}]}
 //! ```
 //!
-//! Bytes that are UTF-8 appear as text under `key` or `value`, and others under `keyBase64` or
-//! `valueBase64`. What [`Stored`] writes, [`NewRecord`] reads.
+//! Bytes that are UTF-8, with at most a quarter control characters, appear as text under `key` or
+//! `value`, and others under `keyBase64` or `valueBase64`. What [`Stored`] writes, [`NewRecord`] reads.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -70,12 +70,20 @@ impl Serialize for StoredHeader<'_> {
     }
 }
 
+/// JSON takes six bytes for most control characters, so bytes with many are not counted as text.
+fn as_text(bytes: &[u8]) -> Option<&str> {
+    let is_control = |byte: &&u8| **byte < b' ' && !matches!(byte, b'\t' | b'\n' | b'\r');
+    str::from_utf8(bytes)
+        .ok()
+        .filter(|_| bytes.iter().filter(is_control).count() <= bytes.len() / 4)
+}
+
 fn put_bytes<M: SerializeMap>(
     map: &mut M,
     [text_field, base64_field]: [&str; 2],
     bytes: Option<&[u8]>,
 ) -> Result<(), M::Error> {
-    match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
+    match bytes.map(|bytes| as_text(bytes).ok_or(bytes)).transpose() {
         Ok(text) => map.serialize_entry(text_field, &text),
         Err(bytes) => map.serialize_entry(base64_field, &BASE64_STANDARD.encode(bytes)),
     }
@@ -206,6 +214,12 @@ mod tests {
         assert_eq!((new.partition, new.timestamp_ms), (Some(2), Some(5)));
         assert_eq!((new.key.as_deref(), new.value.as_deref()), (record.key, record.value));
         assert_eq!(new.headers(), headers);
+    }
+
+    #[test]
+    fn bytes_that_are_mostly_control_characters_are_not_text() {
+        assert_eq!(as_text(b"\0\0\0\x01"), None);
+        assert!(as_text(b"\x1b[1mbold\x1b[0m").is_some() && as_text(b"\r\n\t").is_some());
     }
 
     #[test]

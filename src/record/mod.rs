@@ -22,6 +22,9 @@ pub use records::{Body, Headers, Record, Records};
 /// The largest batch that any topic accepts, and so the limit on one record.
 pub const BATCH_BYTES_MAX: usize = 10 << 20;
 
+/// The most headers that one record may have.
+pub const HEADERS_MAX: usize = 10_000;
+
 /// A record header: a name, and a value that may be null.
 pub type Header<'a> = (&'a str, Option<&'a [u8]>);
 

@@ -109,6 +109,14 @@ impl<'a> Iterator for Records<'a> {
 #[derive(Clone, Debug)]
 pub struct Headers<'a>(&'a [u8]);
 
+impl Headers<'_> {
+    /// Whether there are more than `count`. Each takes at least two bytes.
+    #[inline]
+    pub(super) fn exceed(&self, count: usize) -> bool {
+        self.0.len() > 2 * count && self.clone().nth(count).is_some()
+    }
+}
+
 impl<'a> Iterator for Headers<'a> {
     type Item = Header<'a>;
 

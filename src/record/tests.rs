@@ -85,6 +85,17 @@ fn a_changed_or_cut_batch_is_refused() {
 }
 
 #[test]
+fn a_record_has_a_limited_number_of_headers() {
+    let with = |count| {
+        Batch::validate(
+            build(&[(1, None, None, vec![(String::new(), None); count])]).bytes().clone(),
+        )
+    };
+    assert!(with(HEADERS_MAX).is_ok());
+    assert_eq!(with(HEADERS_MAX + 1), Err(InvalidBatch::TooManyHeaders));
+}
+
+#[test]
 fn an_unset_max_timestamp_is_filled_in() {
     let good = build(&[(7, None, None, vec![]), (9, None, None, vec![])]);
     let unset = Batch::edited(good.bytes().to_vec(), |batch| {

@@ -15,12 +15,12 @@ use crate::api::rest::error::{ApiError, Result};
 use crate::api::rest::reply::{self, Room, put};
 use crate::api::rest::request::{JsonBody, Name};
 use crate::broker::{BrokerError, LooseRecord, RoutedRecords};
+use crate::record::HEADERS_MAX;
 use crate::record::json::NewRecord;
 
 /// The largest record fits, as base64.
 const BODY_BYTES_MAX: usize = 16 << 20;
 const RECORDS_MAX: usize = 100_000;
-const HEADERS_MAX: usize = 10_000;
 /// The longest that one record's part of the reply can be.
 const RECEIPT_BYTES_MAX: usize = 56;
 /// What it takes to follow a batch to its shard and back.
