@@ -1,6 +1,6 @@
 //! One shard's storage: its state, and appending to it.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -16,6 +16,7 @@ use super::index::IndexEntry;
 use super::journal::{Journal, TERM};
 use super::partition::{Partition, Partitions};
 use super::segment::Segment;
+use super::space::Space;
 use super::spans::Spans;
 use super::tail::{ArenaMeter, Tail};
 use super::upkeep::Upkeep;
@@ -60,7 +61,7 @@ pub struct Log {
     pub(super) proposed: Notify,
     /// A commit became durable, a segment was sealed, or the log failed.
     pub(super) progressed: Notify,
-    pub(super) full: Cell<bool>,
+    pub(super) space: Space,
     failure: OnceCell<StorageError>,
 }
 
@@ -90,7 +91,7 @@ impl Log {
             cleaning: Cleaning::default(),
             proposed: Notify::new(),
             progressed: Notify::new(),
-            full: Cell::new(false),
+            space: Space::default(),
             failure: OnceCell::new(),
         });
         log.measure_free_space().await?;
@@ -211,11 +212,6 @@ impl Log {
             error
         });
         self.progressed.notify_waiters();
-    }
-
-    /// Whether the disk is down to its reserve, which is kept for freeing space.
-    pub fn is_full(&self) -> bool {
-        self.full.get()
     }
 
     /// A partition that was never written to is empty.

@@ -26,6 +26,7 @@ mod read;
 mod recovery;
 mod scan;
 mod segment;
+mod space;
 mod spans;
 mod tail;
 mod upkeep;

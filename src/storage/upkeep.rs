@@ -74,8 +74,8 @@ impl Log {
                 }
                 sequence_at_tick = self.proposed();
             }
-            if upkeep.space_used.take() || (ticked && self.full.get()) {
-                self.measure_free_space().await?;
+            if upkeep.space_used.take() || ticked {
+                self.keep_ballast(self.measure_free_space().await?).await?;
             }
             if self.seal_oldest().await? {
                 upkeep.wake();
@@ -108,22 +108,6 @@ impl Log {
         self.durable(self.proposed()).await?;
         self.wait_until(|| self.journal.borrow().sealable().is_none()).await?;
         self.checkpoint().await
-    }
-
-    pub(super) async fn measure_free_space(&self) -> Result<()> {
-        self.set_full(self.files.free_bytes().await? < self.settings.disk_reserve_bytes);
-        Ok(())
-    }
-
-    pub(super) fn set_full(&self, full: bool) {
-        match (self.full.replace(full), full) {
-            (false, true) => tracing::warn!(
-                "shard {} refuses records: the disk is nearly full",
-                self.shard.index
-            ),
-            (true, false) => tracing::info!("shard {} takes records again", self.shard.index),
-            _ => {}
-        }
     }
 
     /// Returns whether there was a segment to seal.

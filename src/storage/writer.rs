@@ -1,7 +1,6 @@
 //! The task that makes commits durable, and the journal files that it writes them to.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use super::Log;
 use super::error::Result;
@@ -14,7 +13,6 @@ use crate::runtime::{self, BLOCK_BYTES, Pending};
 const GROWTH_BYTES_MAX: u64 = 16 << 20;
 /// An unsealed segment's index is in memory, so the writer does not run further ahead of sealing.
 const UNSEALED_BEHIND_MAX: usize = 2;
-const OUT_OF_SPACE_PAUSE: Duration = Duration::from_millis(500);
 
 struct JournalFile {
     id: SegmentId,
@@ -124,24 +122,14 @@ impl Log {
     /// Reserves the file's space up to `end` and some beyond, so that no write finds the disk full.
     async fn grow(&self, journal: &mut JournalFile, end: u64) -> Result<()> {
         let (start, step_max) = (journal.allocated_bytes, self.growth_bytes_max());
-        let ahead =
-            (start + start.clamp(step_max / 16, step_max)).min(self.settings.segment_bytes as u64);
-        let end = end.max(ahead).next_multiple_of(BLOCK_BYTES as u64);
-        self.patiently(async || journal.file.allocate(start, end - start).await).await?;
-        journal.allocated_bytes = end;
+        let grow = async || {
+            let step_bytes = if self.is_full() { 0 } else { start }.clamp(step_max / 16, step_max);
+            let ahead = (start + step_bytes).min(self.settings.segment_bytes as u64);
+            let end = end.max(ahead).next_multiple_of(BLOCK_BYTES as u64);
+            journal.file.allocate(start, end - start).await.map(|()| end)
+        };
+        journal.allocated_bytes = self.patiently(grow).await?;
         self.upkeep.note_space_used();
         Ok(())
-    }
-
-    /// Repeats `step` for as long as it fails for lack of space. It must not leave anything that is
-    /// relied on in doubt when it does.
-    pub(super) async fn patiently<T>(&self, step: impl AsyncFn() -> Result<T>) -> Result<T> {
-        loop {
-            match step().await {
-                Err(error) if error.is_out_of_space() => self.set_full(true),
-                outcome => return outcome,
-            }
-            runtime::sleep(OUT_OF_SPACE_PAUSE).await;
-        }
     }
 }

@@ -218,8 +218,7 @@ impl Log {
 
     /// Puts off the jobs whose copies would take more of the disk's reserve than a rewrite does.
     async fn keep_what_fits(&self, jobs: &mut Vec<Job>, replaced: &FixedBitSet) -> Result<()> {
-        let spare_bytes =
-            self.files.free_bytes().await?.saturating_sub(self.settings.disk_reserve_bytes);
+        let spare_bytes = self.measure_free_space().await?;
         let mut room_bytes = spare_bytes.max(self.settings.segment_bytes as u64);
         jobs.retain(|job| {
             let surviving =

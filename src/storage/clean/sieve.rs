@@ -101,13 +101,7 @@ impl<'a> Sieve<'a> {
 
         let file = match &self.file {
             Some(file) => file,
-            None => {
-                let id = self.log.journal.borrow_mut().new_segment_id(true);
-                let file = self.log.files.create_temporary(id).await?;
-                // It needs no name, and so its space comes back however this ends.
-                self.log.files.remove(&file.name).await?;
-                self.file.insert(file)
-            }
+            None => self.file.insert(self.log.create_nameless().await?),
         };
         file.allocate(position, chunk.len() as u64).await?;
         self.log.upkeep.note_space_used();
