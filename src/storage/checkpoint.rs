@@ -4,8 +4,6 @@
 //! all that they include is durable. Recovery then replays some batches that a partition knows of
 //! already, and tells them by their offsets.
 
-use std::sync::Arc;
-
 use flatbuffers::FlatBufferBuilder;
 
 use super::error::Result;
@@ -207,7 +205,7 @@ fn decode_segment(segment: &stored::Segment) -> (SegmentInfo, IndexSummary) {
         salt: segment.salt(),
         order: segment.order(),
         groups: GroupSet(segment.groups().into()),
-        claim: Arc::default(),
+        claim: Default::default(),
     };
     let summary = IndexSummary {
         position: segment.index_position(),

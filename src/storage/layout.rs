@@ -14,7 +14,7 @@ use super::error::Result;
 use super::files::{Files, TEMPORARY_SUFFIX};
 use super::format::Magic;
 use super::recovery::recover;
-use super::segment::{SegmentId, SegmentInfo};
+use super::segment::{Claim, SegmentId, SegmentInfo};
 use super::{LogGroup, StorageError};
 use crate::generated::storage as stored;
 use crate::runtime::Disk;
@@ -71,13 +71,9 @@ pub(super) async fn load(files: &Files) -> Result<Vec<ShardFiles>> {
         .map_err(|error| StorageError::damaged(LAYOUT_FILE, error))?;
 
     let (generation, count) = (layout.generation(), layout.shard_count());
-    let mut claims: BTreeMap<SegmentId, Arc<()>> = BTreeMap::new();
     let mut shards = Vec::new();
     for index in 0..count {
         let mut checkpoint = Checkpoint::load(files, ShardId { generation, index, count }).await?;
-        for (info, _) in &mut checkpoint.segments {
-            info.claim = claims.entry(info.id).or_default().clone();
-        }
         let journal = &mut checkpoint.journal;
         let own = present.iter().copied().filter(|id| id.shard == index);
         journal.next_number =
@@ -85,7 +81,17 @@ pub(super) async fn load(files: &Files) -> Result<Vec<ShardFiles>> {
         let journals = own.filter(|id| !id.sorted && id.number >= journal.replay_number).collect();
         shards.push(ShardFiles { files: files.clone(), checkpoint, journals });
     }
+    share_claims(shards.iter_mut().map(|shard| &mut shard.checkpoint));
     Ok(shards)
+}
+
+/// Gives each segment one claim, which counts the checkpoints that list it.
+fn share_claims<'a>(checkpoints: impl Iterator<Item = &'a mut Checkpoint>) {
+    let mut claims = BTreeMap::new();
+    for (info, _) in checkpoints.flat_map(|checkpoint| &mut checkpoint.segments) {
+        info.claim = claims.get(&info.id).map_or_else(Claim::default, Claim::share);
+        claims.insert(info.id, info.claim.clone());
+    }
 }
 
 /// Deals out fully recovered shards' state to `count` new ones.

@@ -3,6 +3,7 @@
 use std::cell::{Cell, Ref, RefCell};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -78,13 +79,38 @@ pub(super) struct SegmentInfo {
     pub(super) order: u64,
     /// The groups whose entries count. Others' are another shard's, or have been copied elsewhere.
     pub(super) groups: GroupSet,
-    /// Held by each shard that lists the segment. The last to let go removes the file.
-    pub(super) claim: Arc<()>,
+    pub(super) claim: Claim,
+}
+
+/// Counts the shards whose checkpoints list a segment. The last to let go removes the file.
+///
+/// Dropping it lets go of nothing, because a shard that fails or stops still has its checkpoint.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Claim {
+    /// How many there are besides one.
+    others: Arc<AtomicUsize>,
+}
+
+impl Claim {
+    /// The claim of one more shard.
+    pub(super) fn share(&self) -> Self {
+        self.others.fetch_add(1, Ordering::AcqRel);
+        self.clone()
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.others.load(Ordering::Acquire) > 0
+    }
+
+    /// Returns whether this was the last.
+    pub(super) fn release(self) -> bool {
+        self.others.fetch_update(Ordering::AcqRel, Ordering::Acquire, |n| n.checked_sub(1)).is_err()
+    }
 }
 
 impl SegmentInfo {
     pub(super) fn journal(id: SegmentId, salt: u32, groups: GroupSet) -> Self {
-        Self { id, salt, order: id.number << ORDER_STEP_BITS, groups, claim: Arc::default() }
+        Self { id, salt, order: id.number << ORDER_STEP_BITS, groups, claim: Claim::default() }
     }
 
     pub(super) fn place(&self, position: u32) -> Place {

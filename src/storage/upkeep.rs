@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify};
@@ -195,7 +194,7 @@ impl Log {
                 Err(still_read) => self.upkeep.obsolete.borrow_mut().push(still_read),
                 Ok(Segment { info, .. }) => {
                     self.index_cache.close_file(info.id);
-                    if Arc::into_inner(info.claim).is_some() {
+                    if info.claim.release() {
                         self.files.remove(info.id).await?;
                     }
                 }

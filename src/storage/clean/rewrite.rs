@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use super::gather::{Window, cost};
 use super::sorted::Outputs;
@@ -149,7 +148,7 @@ impl Log {
                 .get()
                 .filter(|_| usage.retry_at.get().is_none_or(|at| now >= at))?,
             end_position,
-            is_shared: Arc::strong_count(&segment.info.claim) > 1,
+            is_shared: segment.info.claim.is_shared(),
             is_settled: now >= usage.sealed_at.get() + delay,
             is_steady: now >= usage.shrunk_at.get() + delay,
             is_suspect: usage.retry_at.get().is_some(),

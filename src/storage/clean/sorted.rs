@@ -1,7 +1,6 @@
 //! Writing a segment that is sorted by partition.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use bytes::BytesMut;
 
@@ -61,7 +60,7 @@ impl<'a> SortedWriter<'a> {
             salt: runtime::random() as u32,
             order,
             groups,
-            claim: Arc::default(),
+            claim: Default::default(),
         };
         let file = files.create_temporary(id).await?;
         let mut piece = aligned_buffer(DATA_POSITION as usize);
