@@ -96,7 +96,12 @@ impl Log {
     fn prepare_ahead(self: &Rc<Self>, current: SegmentId) -> Option<Pending<Result<JournalFile>>> {
         let mut journal = self.journal.borrow_mut();
         let upcoming = (journal.active().segment.info.id == current).then(|| journal.upcoming())?;
-        Some(runtime::start(self.clone().prepare_file(upcoming, self.growth_bytes_max())))
+        let log = self.clone();
+        Some(runtime::start(async move {
+            let prepared = log.clone().prepare_file(upcoming, log.growth_bytes_max()).await;
+            // The writer may not ask for the file for a long time.
+            prepared.inspect_err(|error| log.fail(error.clone()))
+        }))
     }
 
     /// A file gets its name only when its header is durable, so a bad header is always damage.
