@@ -13,6 +13,7 @@ mod offsets;
 mod producer;
 mod reader;
 mod scenario;
+mod stories;
 mod world;
 
 use std::ops::Range;
