@@ -22,8 +22,10 @@ use crate::producer::Producer;
 use crate::reader::{audit, browse};
 use crate::world::{Event, Tally, World, any_magnitude, new_rng};
 
-/// What a core may keep on the disk when there are no topics, besides half a segment.
-const EMPTY_SHARD_BYTES_MAX: u64 = 160 << 10;
+/// What a core may keep on the disk when there are no topics, besides half a segment. The cleaner
+/// leaves up to seven small segments unmerged, each with 16 KiB of waste, 12 KiB of header and index,
+/// and a block of the broker's own state. The checkpoint, layout and journal header count as an eighth.
+const EMPTY_SHARD_BYTES_MAX: u64 = 8 * (32 << 10);
 
 /// Enough about a run to tell it from any other.
 #[derive(Debug, PartialEq, Eq)]
