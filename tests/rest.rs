@@ -418,8 +418,8 @@ fn a_stalled_upload_gives_its_memory_to_another() {
 fn a_client_that_stops_reading_gives_its_memory_to_another() {
     let server = Server::start(&["--memory", "128MiB"]);
     server.create_topic("t", 1);
-    // As JSON, each zero takes six bytes.
-    post(&server, json!([{"valueBase64": BASE64_STANDARD.encode(vec![0; 3 << 20])}]));
+    // As JSON, each quote takes two bytes.
+    post(&server, json!([{"valueBase64": BASE64_STANDARD.encode(vec![b'"'; 9 << 20])}]));
     let mut stalled = Raw::open(&server, &format!("GET /api{RECORDS} HTTP/1.1\r\n\r\n"));
     let (_, length) = stalled.head();
     assert_eq!(server.request("GET", RECORDS, "").1.len(), length);
