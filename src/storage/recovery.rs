@@ -12,6 +12,8 @@
 //!
 //! Everything kept is flushed and sealed, and the journal goes on in a new segment.
 
+use std::ops::Range;
+
 use super::StorageError;
 use super::checkpoint::Checkpoint;
 use super::error::Result;
@@ -113,7 +115,7 @@ impl<'a> Recovery<'a> {
         let info = SegmentInfo::journal(id, scanner.salt, self.checkpoint.shard.groups());
         let segment = Segment::new(info, None);
 
-        let mut position = DATA_POSITION;
+        let (mut position, mut last_write_position) = (DATA_POSITION, DATA_POSITION);
         while let Some(commit) = scanner.commit_at(position).await?
             && commit.header.sequence == self.next_sequence
         {
@@ -128,12 +130,18 @@ impl<'a> Recovery<'a> {
                 _ => break,
             }
             entries.iter().for_each(|entry| apply(&mut self.checkpoint, &segment, entry));
+            if commit.header.durable_sequence + 1 == self.next_sequence {
+                last_write_position = position;
+            }
             self.next_sequence += 1;
             position = commit.end_position();
         }
 
         if !self.continues_in(later.first()).await? {
             self.end_at(&mut scanner, position, later).await?;
+            if self.rehearsal.is_none() && self.vouched_sequence + 1 < self.next_sequence {
+                write_again(&mut scanner, last_write_position..position).await?;
+            }
         }
         if let Some(rehearsal) = &mut self.rehearsal {
             rehearsal.segments.push(segment);
@@ -246,6 +254,17 @@ pub(super) fn apply(checkpoint: &mut Checkpoint, segment: &Segment, entry: &Entr
         (EntryKind::Batches, None) => {}
         (EntryKind::Trim, _) => partition.trim(Trim::decode(entry.payload)),
     }
+}
+
+/// A write that failed can be readable without being durable, and no flush makes it so. Nothing says
+/// that the last one did not fail, so its bytes are written once more, unchanged.
+async fn write_again(scanner: &mut Scanner, positions: Range<u32>) -> Result<()> {
+    for position in positions.clone().step_by(WINDOW_BYTES) {
+        let blocks =
+            scanner.read(position, WINDOW_BYTES.min((positions.end - position) as usize)).await?;
+        scanner.file.write_durably_at(position.into(), vec![blocks]).await?;
+    }
+    Ok(())
 }
 
 fn report(id: SegmentId, entries: &[Entry<'_>]) {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use streamflow::broker::{Appends, Broker, Fetch, FetchTarget, NewTopic, PartitionRef, Settings};
 use streamflow::record::BatchBuilder;
 use streamflow::runtime;
-use streamflow::runtime::sim::{Crash, Simulation};
+use streamflow::runtime::sim::{Crash, Operation, Simulation};
 
 async fn start(simulation: &Simulation, shard_count: usize) -> Broker {
     let mut settings = Settings::new(shard_count, 1 << 30).unwrap();
@@ -19,6 +20,15 @@ async fn start(simulation: &Simulation, shard_count: usize) -> Broker {
 
 fn partition(broker: &Broker, number: i32) -> PartitionRef {
     broker.catalog().topic("t").unwrap().partition(number).unwrap()
+}
+
+/// Starts a broker, and reads the batch at `offset` of partition 0 if there is one.
+async fn read_first(simulation: &Simulation, shard_count: usize, offset: i64) -> Vec<Bytes> {
+    let broker = start(simulation, shard_count).await;
+    let target = FetchTarget { tag: 0, partition: partition(&broker, 0), offset, bytes_max: 1 };
+    let fetch = Fetch { targets: vec![target], bytes_max: 1, wait_max: Duration::ZERO };
+    let mut fetched = broker.fetch(fetch, &broker.memory(0).replies).await.unwrap();
+    fetched.partitions.remove(0).1.unwrap().batches
 }
 
 #[test]
@@ -57,12 +67,33 @@ fn a_shared_segment_outlives_a_shard_whose_checkpoint_fails() {
     simulation.disk().stop_failing();
     simulation.crash(Crash::Kill);
 
-    let read = async {
-        let broker = start(&simulation, 2).await;
-        let target =
-            FetchTarget { tag: 0, partition: partition(&broker, 0), offset: 1, bytes_max: 1 };
-        let fetch = Fetch { targets: vec![target], bytes_max: 1, wait_max: Duration::ZERO };
-        broker.fetch(fetch, &broker.memory(0).replies).await.unwrap().partitions.remove(0).1
-    };
-    assert_eq!(simulation.block_on(read).unwrap().unwrap().batches.len(), 1);
+    assert_eq!(simulation.block_on(read_first(&simulation, 2, 1)).unwrap().len(), 1);
+}
+
+#[test]
+fn what_recovery_keeps_of_a_failed_write_outlives_a_power_loss() {
+    let mut kept_count = 0;
+    for seed in 0..200 {
+        let simulation = Simulation::new(seed);
+        let fail_a_write = async {
+            let broker = start(&simulation, 1).await;
+            let (topic, mut appends) =
+                (broker.topic_for_writing("t").await.unwrap(), Appends::default());
+            let mut batch = BatchBuilder::default();
+            batch.push(1, None, Some(&[7; 1000]), &[]);
+            appends.push(&topic, 0, batch.finish(None).unwrap());
+            simulation.disk().fail_when(|operation, _| operation == Operation::WriteDurably);
+            assert!(broker.append(appends, None).durable().await[0].is_err());
+        };
+        simulation.block_on(fail_a_write).unwrap();
+        simulation.disk().stop_failing();
+
+        let shown = [Crash::Kill, Crash::PowerLoss].map(|crash| {
+            simulation.crash(crash);
+            simulation.block_on(read_first(&simulation, 1, 0)).unwrap()
+        });
+        assert_eq!(shown[0], shown[1], "seed {seed}");
+        kept_count += shown[0].len();
+    }
+    assert!(kept_count > 0, "no failed write was ever kept");
 }
