@@ -17,6 +17,7 @@ use crate::storage::{Log, PartitionKey};
 
 /// Entries are sorted by position within parts of a file this large, so that no sort takes long.
 const BUCKET_BYTES: u32 = 256 << 10;
+const ZEROED_BYTES_PER_YIELD: usize = 1 << 20;
 const READS_IN_FLIGHT_MAX: usize = 4;
 /// What an entry takes in a window besides its payload.
 const ENTRY_OVERHEAD_BYTES: usize = 2 * size_of::<IndexEntry>() + 16;
@@ -76,7 +77,7 @@ impl Window {
 
         let (mut reads, mut quota) =
             (reads.buffered(READS_IN_FLIGHT_MAX), Quota::new(ITEMS_PER_YIELD));
-        let mut payloads = vec![0; self.payload_bytes];
+        let mut payloads = zeroed(self.payload_bytes).await;
         while let Some((segment, position, blocks, entries)) = reads.try_next().await? {
             for (entry, start) in entries {
                 let payload = verified(&segment, &entry, position, &blocks)?;
@@ -144,6 +145,18 @@ impl<'a> Source<'a> {
         }
         if window.size_bytes() == 0 { Ok(None) } else { window.load(self.log).await.map(Some) }
     }
+}
+
+/// Clearing memory, or touching it for the first time, takes too long to do for a window at once.
+async fn zeroed(size_bytes: usize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(size_bytes);
+    for start in (0..size_bytes).step_by(ZEROED_BYTES_PER_YIELD) {
+        if start > 0 {
+            runtime::yield_now().await;
+        }
+        bytes.resize(size_bytes.min(start + ZEROED_BYTES_PER_YIELD), 0);
+    }
+    bytes
 }
 
 /// What checking or copying a payload counts as, against [`ITEMS_PER_YIELD`].
