@@ -62,7 +62,8 @@ pub(super) trait Protocol {
     async fn accept(&self, frame: Bytes, reservation: Option<&Reservation>) -> Self::Pending;
 
     /// Finishes a request and adds its reply to `outbox`, which must not be borrowed while waiting.
-    async fn answer(&self, pending: Self::Pending, outbox: &RefCell<Outbox>);
+    /// An error closes the connection, after the replies before it.
+    async fn answer(&self, pending: Self::Pending, outbox: &RefCell<Outbox>) -> io::Result<()>;
 }
 
 struct Unanswered<P> {
@@ -101,8 +102,11 @@ impl<'a, P: Protocol> Connection<'a, P> {
     }
 
     /// Serves requests until the client has no more, or until `draining` turns true.
-    pub(super) async fn serve(&self, mut draining: watch::Receiver<bool>) -> io::Result<()> {
-        let mut frames = FrameReader::new(self.socket, self.memory);
+    pub(super) async fn serve(
+        &self,
+        mut frames: FrameReader<'_>,
+        mut draining: watch::Receiver<bool>,
+    ) -> io::Result<()> {
         let drained = Cell::new(false);
         let read = async {
             let outcome = tokio::select! {
@@ -199,10 +203,12 @@ impl<'a, P: Protocol> Connection<'a, P> {
             let mut answer = pin!(self.protocol.answer(request.pending, &self.outbox));
             // A query can wait for long, and its client loses nothing by asking again elsewhere.
             let answer = poll_fn(|context| match answer.as_mut().poll(context) {
-                Poll::Pending if request.is_query && drained.get() => Poll::Ready(()),
+                Poll::Pending if request.is_query && drained.get() => Poll::Ready(Ok(())),
                 poll => poll,
             });
-            self.flush_unless_ready(answer).await?;
+            if let Err(error) = self.flush_unless_ready(answer).await? {
+                return self.flush().await.and(Err(error));
+            }
 
             self.outbox.borrow_mut().reservations.extend(request.reservation);
             self.unanswered_bytes.update(|bytes| bytes - request.size_bytes);

@@ -1,5 +1,7 @@
 //! Accepting connections to the binary port, and dealing them out to the cores.
 
+use std::io;
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +9,11 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
 use super::connection::Connection;
+use super::dialect::Dialect;
+use super::frames::FrameReader;
+use super::kafka::Kafka;
 use super::native::Native;
+use super::node::Node;
 use crate::broker::Broker;
 use crate::runtime::host::Socket;
 
@@ -16,12 +22,17 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 /// Accepting fails when the process is out of descriptors, and trying again at once would spin.
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
 
-/// Serves the native protocol until `stop` completes, then lets the connections finish the writes
+/// Serves the native protocol and Kafka's until `stop` completes, then lets the connections finish the writes
 /// that they have read. Runs on Tokio. The connections run on the broker's cores.
-pub async fn serve_binary(listener: TcpListener, broker: Broker, stop: impl Future<Output = ()>) {
+pub async fn serve_binary(
+    listener: TcpListener,
+    broker: Broker,
+    node: Arc<Node>,
+    stop: impl Future<Output = ()>,
+) {
     let draining = watch::Sender::new(false);
     tokio::select! {
-        () = accept(listener, &broker, &draining) => {}
+        () = accept(listener, &broker, &node, &draining) => {}
         () = stop => {}
     }
     draining.send_replace(true);
@@ -29,7 +40,12 @@ pub async fn serve_binary(listener: TcpListener, broker: Broker, stop: impl Futu
     let _ = tokio::time::timeout(DRAIN_PATIENCE, draining.closed()).await;
 }
 
-async fn accept(listener: TcpListener, broker: &Broker, draining: &watch::Sender<bool>) {
+async fn accept(
+    listener: TcpListener,
+    broker: &Broker,
+    node: &Arc<Node>,
+    draining: &watch::Sender<bool>,
+) {
     let settings = broker.settings();
     let slots = Arc::new(Semaphore::new(settings.connections_max));
     let mut was_refusing = false;
@@ -50,15 +66,40 @@ async fn accept(listener: TcpListener, broker: &Broker, draining: &watch::Sender
         was_refusing = slot.is_err();
         let Ok(slot) = slot else { continue };
 
-        let (own_broker, draining) = (broker.clone(), draining.subscribe());
+        let (own_broker, node, draining) = (broker.clone(), node.clone(), draining.subscribe());
         broker.spawn_on(shard, async move || {
             let _slot = slot;
-            let Ok(socket) = Socket::adopt(stream) else { return };
-            let memory = own_broker.memory(shard);
-            let protocol = Native::new(&socket, &own_broker, memory);
-            if let Err(error) = Connection::new(&socket, memory, protocol).serve(draining).await {
+            if let Err(error) = serve_connection(stream, &own_broker, shard, &node, draining).await
+            {
                 tracing::debug!("a connection ended: {error}");
             }
         });
+    }
+}
+
+async fn serve_connection(
+    stream: TcpStream,
+    broker: &Broker,
+    shard: usize,
+    node: &Node,
+    mut draining: watch::Receiver<bool>,
+) -> io::Result<()> {
+    let (socket, memory) = (&Socket::adopt(stream)?, broker.memory(shard));
+    let mut frames = FrameReader::new(socket, memory);
+    let dialect = tokio::select! {
+        biased;
+        _ = draining.wait_for(|draining| *draining) => return Ok(()),
+        dialect = Dialect::detect(&mut frames) => dialect?,
+    };
+    match dialect {
+        Dialect::Native => {
+            Connection::new(socket, memory, Native::new(socket, broker, memory))
+                .serve(frames, draining)
+                .await
+        }
+        Dialect::Kafka => {
+            let protocol = Kafka::new(socket, broker, memory, node).await?;
+            Connection::new(socket, memory, protocol).serve(frames, draining).await
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
@@ -9,16 +10,25 @@ use super::error::Result;
 use super::handle::{Answer, answer_channel};
 use super::shard::{Message, Shard};
 use super::{Broker, BrokerError, PartitionRef, Topic, Totals};
-use crate::record::ValidBatch;
-use crate::runtime::Reservation;
+use crate::record::{Batch, ValidBatch};
+use crate::runtime::{Quota, Reservation};
 use crate::storage::Sequence;
 
+const VALIDATE_BYTES_PER_YIELD: usize = 1 << 20;
+
 /// The batches of one request, gathered so that each shard gets one message.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Appends {
     accepted: Vec<Append>,
     /// One for each batch. Those of accepted batches are placeholders until their shard answers.
     outcomes: Vec<Result<i64>>,
+    quota: Quota,
+}
+
+impl Default for Appends {
+    fn default() -> Self {
+        Self::with_capacity(0)
+    }
 }
 
 #[derive(Debug)]
@@ -55,7 +65,20 @@ pub struct Appending {
 impl Appends {
     /// Room for `count` batches.
     pub fn with_capacity(count: usize) -> Self {
-        Self { accepted: Vec::with_capacity(count), outcomes: Vec::with_capacity(count) }
+        Self {
+            accepted: Vec::with_capacity(count),
+            outcomes: Vec::with_capacity(count),
+            quota: Quota::new(VALIDATE_BYTES_PER_YIELD),
+        }
+    }
+
+    /// Checks a batch that a client has built, and adds it. If it is unfit, that is its outcome.
+    pub async fn admit(&mut self, topic: &Topic, partition: i32, batch: Bytes) {
+        self.quota.spend(batch.len()).await;
+        match Batch::validate(batch) {
+            Ok(batch) => self.push(topic, partition, batch),
+            Err(error) => self.refuse(error.into()),
+        }
     }
 
     /// Adds a batch. If the topic cannot take it, that is its outcome.

@@ -16,6 +16,7 @@ pub(super) const CATALOG_LOG: PartitionRef = PartitionRef::new(0, LogGroup(0), 0
 
 pub(super) const TOPIC_KEY_PREFIX: &str = "topic/";
 const COUNTERS_KEY: &str = "counters";
+const CLUSTER_ID_KEY: &str = "cluster-id";
 
 /// The topics at one moment. A copy is cheap, and shares its parts with the original.
 #[derive(Clone, Debug)]
@@ -27,6 +28,7 @@ pub struct Catalog {
     pub(super) version: u64,
     pub(super) next_topic_id: u32,
     pub(super) next_group: LogGroup,
+    pub(super) cluster_id: Option<u128>,
 }
 
 impl Default for Catalog {
@@ -38,6 +40,7 @@ impl Default for Catalog {
             version: 0,
             next_topic_id: PartitionKey::FIRST_USER_TOPIC,
             next_group: LogGroup(0),
+            cluster_id: None,
         }
     }
 }
@@ -98,6 +101,9 @@ impl Catalog {
                 self.next_topic_id = self.next_topic_id.max(counters.next_topic_id());
                 self.next_group = LogGroup(counters.next_group());
             }
+            (None, Some(value)) if key == CLUSTER_ID_KEY => {
+                self.cluster_id = Some(u128::from_be_bytes(value.try_into().map_err(unreadable)?));
+            }
             _ => return Err(unreadable(format!("it has the unknown key {key:?}"))),
         }
         Ok(())
@@ -141,6 +147,10 @@ impl CatalogChange {
 
     pub(super) fn delete_topic(&mut self, name: &str) {
         self.push(&format!("{TOPIC_KEY_PREFIX}{name}"), None);
+    }
+
+    pub(super) fn put_cluster_id(&mut self, id: u128) {
+        self.push(CLUSTER_ID_KEY, Some(&id.to_be_bytes()));
     }
 
     /// The counters have a record of their own so that they outlive the topics that raised them.

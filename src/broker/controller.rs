@@ -11,8 +11,7 @@ use super::{Broker, BrokerError, Catalog, Settings, Topic, TopicConfig};
 use crate::runtime;
 use crate::storage::LogGroup;
 
-/// How many partitions a topic gets when a write creates it.
-const AUTO_CREATED_PARTITIONS: i64 = 3;
+const DEFAULT_PARTITIONS: i64 = 3;
 const NODE_COUNT: u16 = 1;
 
 /// A topic to create. The numbers are as the client gave them, and are checked.
@@ -28,6 +27,18 @@ pub struct NewTopic {
     pub config: BTreeMap<String, String>,
 }
 
+impl NewTopic {
+    /// The topic that a write to a missing one creates.
+    pub fn with_defaults(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            partition_count: DEFAULT_PARTITIONS,
+            replication_factor: 1,
+            config: BTreeMap::new(),
+        }
+    }
+}
+
 /// What to change about a topic.
 #[derive(Clone, Debug, Default)]
 pub struct TopicChange {
@@ -41,9 +52,19 @@ impl Broker {
     /// Creates a topic, durably.
     pub async fn create_topic(&self, new: NewTopic) -> Result<Arc<Topic>> {
         let name = new.name.clone();
-        let catalog =
-            self.change_catalog(|catalog, settings, change| create(catalog, settings, change, new));
+        let catalog = self.change_catalog(|catalog, settings, change| {
+            let topic = created(catalog, settings, new)?;
+            change.put_topic(&topic);
+            let next_group = topic.first_group.0.wrapping_add(topic.partition_count as u8);
+            change.put_counters(topic.id + 1, LogGroup(next_group));
+            Ok(())
+        });
         catalog.await?.topic(&name).cloned()
+    }
+
+    /// What [`Self::create_topic`] would return now. Nothing changes.
+    pub fn preview_creation(&self, new: NewTopic) -> Result<Topic> {
+        created(&self.catalog(), self.settings(), new)
     }
 
     /// The topic that a write to `name` goes to. It is created if that is allowed.
@@ -56,13 +77,7 @@ impl Broker {
         if !self.settings().auto_create_topics {
             return Err(missing);
         }
-        let new = NewTopic {
-            name: name.to_owned(),
-            partition_count: AUTO_CREATED_PARTITIONS,
-            replication_factor: 1,
-            config: BTreeMap::new(),
-        };
-        match self.create_topic(new).await {
+        match self.create_topic(NewTopic::with_defaults(name)).await {
             Err(BrokerError::TopicExists(_)) => self.catalog().topic(name).cloned(),
             outcome => outcome,
         }
@@ -72,26 +87,47 @@ impl Broker {
     pub async fn alter_topic(&self, name: &str, wanted: TopicChange) -> Result<Arc<Topic>> {
         let owned_name = name.to_owned();
         let catalog = self.change_catalog(move |catalog, settings, change| {
-            let mut topic = Topic::clone(catalog.topic(&owned_name)?);
-            if let Some(count) = wanted.partition_count {
-                topic.partition_count =
-                    partition_count(catalog, settings, topic.partition_count, count)?;
-            }
-            topic.config = topic.config.changed(wanted.config)?;
-            change.put_topic(&topic);
+            change.put_topic(&changed(catalog, settings, &owned_name, wanted)?);
             Ok(())
         });
         catalog.await?.topic(name).cloned()
     }
 
+    /// What [`Self::alter_topic`] would return now. Nothing changes.
+    pub fn preview_change(&self, name: &str, wanted: TopicChange) -> Result<Topic> {
+        changed(&self.catalog(), self.settings(), name, wanted)
+    }
+
     /// Deletes a topic and its records, durably.
     pub async fn delete_topic(&self, name: &str) -> Result<()> {
-        let name = name.to_owned();
+        self.delete_topic_by_id(self.catalog().topic(name)?.id).await
+    }
+
+    /// Like [`Self::delete_topic`], and never hits a later topic of the same name.
+    pub async fn delete_topic_by_id(&self, id: u32) -> Result<()> {
         let catalog = self.change_catalog(move |catalog, _, change| {
-            change.delete_topic(&catalog.topic(&name)?.name);
+            change.delete_topic(&catalog.topic_by_id(id).ok_or(BrokerError::TopicDeleted)?.name);
             Ok(())
         });
         catalog.await.map(drop)
+    }
+
+    /// What tells this cluster from all others. It is drawn, durably, when it is first wanted.
+    pub async fn cluster_id(&self) -> Result<u128> {
+        let mut catalog = self.catalog();
+        loop {
+            if let Some(id) = catalog.cluster_id {
+                return Ok(id);
+            }
+            let drawn = self.change_catalog(|catalog, _, change| {
+                // Without its top bit, its base64 never starts with a hyphen, as an option does.
+                let random =
+                    u128::from(runtime::random() >> 1) << 64 | u128::from(runtime::random());
+                change.put_cluster_id(catalog.cluster_id.unwrap_or(random));
+                Ok(())
+            });
+            catalog = drawn.await?;
+        }
     }
 
     /// Stores what `decide` makes of the latest catalog, and returns the catalog that results.
@@ -118,12 +154,21 @@ impl Broker {
     }
 }
 
-fn create(
+fn changed(
     catalog: &Catalog,
     settings: &Settings,
-    change: &mut CatalogChange,
-    new: NewTopic,
-) -> Result<()> {
+    name: &str,
+    wanted: TopicChange,
+) -> Result<Topic> {
+    let mut topic = Topic::clone(catalog.topic(name)?);
+    if let Some(count) = wanted.partition_count {
+        topic.partition_count = partition_count(catalog, settings, topic.partition_count, count)?;
+    }
+    topic.config = topic.config.changed(wanted.config)?;
+    Ok(topic)
+}
+
+fn created(catalog: &Catalog, settings: &Settings, new: NewTopic) -> Result<Topic> {
     check_name(&new.name)?;
     if catalog.topic(&new.name).is_ok() {
         return Err(BrokerError::TopicExists(new.name));
@@ -132,27 +177,20 @@ fn create(
         let (requested, node_count) = (new.replication_factor, NODE_COUNT);
         return Err(BrokerError::InvalidReplicationFactor { requested, node_count });
     }
-    let next_topic_id = catalog.next_topic_id.checked_add(1);
-    let Some(next_topic_id) =
-        next_topic_id.filter(|_| catalog.topics().len() < settings.topics_max)
-    else {
+    if catalog.next_topic_id == u32::MAX || catalog.topics().len() >= settings.topics_max {
         return Err(BrokerError::InvalidPartitionCount(format!(
             "the broker has its limit of {} topics, which rises with --memory",
             settings.topics_max
         )));
-    };
-    let topic = Topic {
+    }
+    Ok(Topic {
         name: new.name.into(),
         id: catalog.next_topic_id,
         partition_count: partition_count(catalog, settings, 0, new.partition_count)?,
         replication_factor: new.replication_factor as u16,
         config: TopicConfig::new(new.config)?,
         first_group: catalog.next_group,
-    };
-    change.put_topic(&topic);
-    let next_group = topic.first_group.0.wrapping_add(topic.partition_count as u8);
-    change.put_counters(next_topic_id, LogGroup(next_group));
-    Ok(())
+    })
 }
 
 /// Checks that a topic with `current` partitions may have `wanted`.

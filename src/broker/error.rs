@@ -21,6 +21,9 @@ pub enum BrokerError {
     /// There is no such topic.
     #[error("topic {0:?} does not exist")]
     UnknownTopic(Arc<str>),
+    /// No topic has the id, or has it any more.
+    #[error("no topic has that id")]
+    UnknownTopicId,
     /// The topic was deleted while the request was under way.
     #[error("the topic has been deleted")]
     TopicDeleted,

@@ -1,7 +1,9 @@
 //! Reading batches from many partitions, with a wait if there are none.
 
+use std::borrow::Cow;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,6 +12,7 @@ use futures_util::future::{join_all, select_all};
 use super::error::Result;
 use super::shard::Shard;
 use super::{Broker, BrokerError, PartitionRef, PartitionStatus};
+use crate::record::BatchHeader;
 use crate::runtime::{self, Budget, Reservation};
 
 const FETCH_BYTES_MAX: usize = 8 << 20;
@@ -24,9 +27,11 @@ const PARTITIONS_PER_YIELD: usize = 512;
 pub struct Fetch {
     /// Earlier ones are served first, so a reader of many partitions should rotate them.
     pub targets: Vec<FetchTarget>,
+    /// How many bytes of batches end the wait.
+    pub bytes_min: usize,
     /// The most bytes of batches to return, unless the first alone is larger.
     pub bytes_max: usize,
-    /// How long to wait if there is nothing to return.
+    /// How long to wait for them.
     pub wait_max: Duration,
 }
 
@@ -102,24 +107,24 @@ impl Broker {
         let parts: Vec<(usize, Arc<[FetchTarget]>)> =
             parts.into_iter().map(|(shard, targets)| (shard, targets.into())).collect();
 
+        let bytes_max = fetch.bytes_max.min(FETCH_BYTES_MAX);
         let wait_max =
             fetch.wait_max.min(if is_wide { WIDE_FETCH_WAIT_MAX } else { FETCH_WAIT_MAX });
         if !wait_max.is_zero() && !parts.is_empty() {
+            let missing_bytes = Arc::new(AtomicUsize::new(fetch.bytes_min.min(bytes_max).max(1)));
             let waits = parts.iter().cloned().map(|(shard, targets)| {
+                let missing_bytes = missing_bytes.clone();
                 self.query(shard, async move |shard| {
-                    shard.wait_for_batches(&targets, wait_max).await
+                    let enough = shard.wait_for_batches(&targets, &missing_bytes);
+                    runtime::timeout_at(runtime::now() + wait_max, enough).await;
                 })
             });
             select_all(waits).await.0?;
         }
 
         let mut fetched = Fetched::default();
-        let mut allowance = Allowance {
-            bytes: fetch.bytes_max.min(FETCH_BYTES_MAX),
-            is_first: true,
-            is_sparing,
-            fell_short: false,
-        };
+        let mut allowance =
+            Allowance { bytes: bytes_max, is_first: true, is_sparing, fell_short: false };
         for (shard, targets) in parts {
             let budget = budget.clone();
             let read = async move |shard: Rc<Shard>| shard.read(&targets, allowance, &budget).await;
@@ -142,12 +147,48 @@ impl Shard {
         Ok(status)
     }
 
-    async fn wait_for_batches(&self, targets: &[FetchTarget], wait_max: Duration) {
-        let at_end = |target| self.status_for(target).is_ok_and(|s| s.end_offset == target.offset);
-        if targets.iter().all(at_end) {
-            let changed = self.log.changed(targets.iter().map(|target| target.partition.key));
-            runtime::timeout_at(runtime::now() + wait_max, changed).await;
+    /// Takes what the targets hold off `missing_bytes`, which other shards do too. Returns once
+    /// none are missing, or there is an error to report.
+    async fn wait_for_batches(&self, targets: &[FetchTarget], missing_bytes: &AtomicUsize) {
+        let mut uncounted = Cow::Borrowed(targets);
+        loop {
+            let at_end =
+                |target| self.status_for(target).is_ok_and(|s| s.end_offset == target.offset);
+            if uncounted.iter().all(at_end) {
+                self.log.changed(targets.iter().map(|target| target.partition.key)).await;
+            }
+            if missing_bytes.load(Relaxed) <= BatchHeader::BYTES {
+                return;
+            }
+            for target in uncounted.to_mut() {
+                if self.count_batches(target, missing_bytes).await.is_none() {
+                    return;
+                }
+            }
         }
+    }
+
+    /// Moves `target` past its batches. `None` if that has ended the wait.
+    async fn count_batches(
+        &self,
+        target: &mut FetchTarget,
+        missing_bytes: &AtomicUsize,
+    ) -> Option<()> {
+        while target.offset < self.status_for(target).ok()?.end_offset {
+            let plan = self.log.plan(
+                target.partition.key,
+                target.offset,
+                missing_bytes.load(Relaxed),
+                true,
+            );
+            let plan = plan.await.ok()?;
+            target.offset = plan.end_offset()?;
+            let take =
+                |missing: usize| missing.checked_sub(plan.size_bytes()).filter(|&left| left > 0);
+            missing_bytes.fetch_update(Relaxed, Relaxed, take).ok()?;
+            runtime::yield_now().await;
+        }
+        Some(())
     }
 
     async fn read(

@@ -36,7 +36,7 @@ pub use handle::Broker;
 pub use route::{LooseRecord, RoutedOutcomes, RoutedRecords};
 pub use settings::{RequestMemory, Settings, SettingsError};
 pub use startup::ShardMain;
-pub use status::{OffsetQuery, Totals};
+pub use status::{FoundOffset, OffsetQuery, Totals};
 pub use topic::{PartitionRef, Topic};
 
-pub use crate::storage::PartitionStatus;
+pub use crate::storage::{LEADER_EPOCH, PartitionStatus};

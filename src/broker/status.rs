@@ -43,6 +43,15 @@ pub enum OffsetQuery {
     Time(i64),
 }
 
+/// The answer to an [`OffsetQuery`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FoundOffset {
+    /// The offset.
+    pub offset: i64,
+    /// The timestamp of the record there, if one was found by time.
+    pub timestamp_ms: Option<i64>,
+}
+
 impl Broker {
     /// Runs `job` for each item on the shard of its partition. The results keep the items' order.
     pub(super) async fn for_each_partition<T: Send + 'static, R: Send + 'static>(
@@ -80,20 +89,20 @@ impl Broker {
     pub async fn find_offsets(
         &self,
         queries: Vec<(PartitionRef, OffsetQuery)>,
-    ) -> Result<Vec<Result<i64>>> {
+    ) -> Result<Vec<Result<FoundOffset>>> {
         self.for_each_partition(queries, async |shard, partition, query| {
             shard.check_exists(partition.key)?;
             let status = shard.log.status(partition.key);
-            match query {
-                OffsetQuery::Start => Ok(status.start_offset),
-                OffsetQuery::End => Ok(status.end_offset),
+            let (offset, timestamp_ms) = match query {
+                OffsetQuery::Start => (status.start_offset, None),
+                OffsetQuery::End => (status.end_offset, None),
                 OffsetQuery::Time(time_ms) => {
-                    match shard.log.offset_at_time(partition.key, time_ms).await {
-                        Ok(found) => Ok(found.map_or(status.end_offset, |(offset, _)| offset)),
-                        Err(error) => Err(shard.explain(error)),
-                    }
+                    let found = shard.log.offset_at_time(partition.key, time_ms).await;
+                    let found = found.map_err(|error| shard.explain(error))?;
+                    found.map_or((status.end_offset, None), |(offset, ms)| (offset, Some(ms)))
                 }
-            }
+            };
+            Ok(FoundOffset { offset, timestamp_ms })
         })
         .await
     }

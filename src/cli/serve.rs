@@ -36,6 +36,11 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
     let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _context = tokio.enter();
     let listeners = (listen(given.listen, "--listen")?, listen(given.http, "--http")?);
+    let node = Arc::new(api::Node {
+        listening: listeners.0.local_addr()?,
+        advertised: given.advertise,
+        data_dir: std::path::absolute(given.data_dir)?,
+    });
     let stop = stop_signal()?;
 
     let (shards, starting) = Broker::start(settings, directory);
@@ -43,7 +48,7 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
         host::start_core(cpu.id, || shard.run())
     };
     let cores = shards.into_iter().zip(cpus).map(start).collect::<Result<Vec<_>, _>>()?;
-    tokio.block_on(serve(starting, listeners, stop))?;
+    tokio.block_on(serve(starting, listeners, node, stop))?;
     cores.into_iter().for_each(host::CoreThread::join);
     Ok(())
 }
@@ -51,17 +56,18 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
 async fn serve(
     starting: impl Future<Output = Result<Broker, BrokerError>>,
     (binary, http): (TcpListener, TcpListener),
+    node: Arc<api::Node>,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let broker = starting.await.map_err(super::check::explain_refusal)?;
-    let address = binary.local_addr()?;
+    let address = node.listening;
     // A broker whose output nobody reads still serves.
     let _ = print_line(format_args!("listening on {address}, http on {}", http.local_addr()?));
 
     let stop = stop.shared();
     tokio::join!(
-        api::serve_binary(binary, broker.clone(), stop.clone()),
-        api::serve_http(http, broker.clone(), address, stop),
+        api::serve_binary(binary, broker.clone(), node.clone(), stop.clone()),
+        api::serve_http(http, broker.clone(), node, stop),
     );
     broker.shutdown().await.context("cannot shut down cleanly; the next start will recover")?;
     tracing::info!("stopped");

@@ -10,6 +10,8 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, CommandFactory, Parser};
 
+use crate::api::HostPort;
+
 #[derive(Debug, Parser)]
 pub(super) struct ServeSettings {
     /// Where the data is kept; created if it is missing
@@ -20,6 +22,10 @@ pub(super) struct ServeSettings {
     #[arg(long, env = "STREAMFLOW_LISTEN", value_name = "HOST:PORT")]
     #[arg(default_value = "127.0.0.1:9092", value_parser = address)]
     pub(super) listen: SocketAddr,
+
+    /// Where Kafka clients are told to connect [default: the address that each has reached]
+    #[arg(long, env = "STREAMFLOW_ADVERTISE", value_name = "HOST:PORT")]
+    pub(super) advertise: Option<HostPort>,
 
     /// The address for the REST API
     #[arg(long, env = "STREAMFLOW_HTTP", value_name = "HOST:PORT")]

@@ -13,7 +13,7 @@ use super::error::Result;
 use super::files::Files;
 use super::format::EntryKind;
 use super::index::IndexEntry;
-use super::journal::{Journal, TERM};
+use super::journal::Journal;
 use super::partition::{Partition, Partitions};
 use super::segment::Segment;
 use super::space::Space;
@@ -22,7 +22,8 @@ use super::tail::{ArenaMeter, Tail};
 use super::upkeep::Upkeep;
 use super::watch::Watchers;
 use super::{
-    AppendError, LogGroup, PartitionKey, PartitionStatus, Settings, ShardFiles, StorageError,
+    AppendError, LEADER_EPOCH, LogGroup, PartitionKey, PartitionStatus, Settings, ShardFiles,
+    StorageError,
 };
 use crate::record::{BatchHeader, ValidBatch};
 use crate::runtime;
@@ -127,7 +128,7 @@ impl Log {
         let (base_offset, payload) = (partition.next_offset, batch.bytes());
         let mut journal = self.journal_with_room(payload.len());
         let position = journal.push(EntryKind::Batches, (key, group), payload, |copy| {
-            BatchHeader::assign(copy, base_offset, TERM as i32);
+            BatchHeader::assign(copy, base_offset, LEADER_EPOCH);
         });
         let entry = IndexEntry {
             key,

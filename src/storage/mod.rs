@@ -45,6 +45,9 @@ pub use partition::PartitionStatus;
 pub use producers::SequenceError;
 pub use read::ReadPlan;
 
+/// The leader epoch that batches are stored with.
+pub const LEADER_EPOCH: i32 = journal::TERM as i32;
+
 /// The sizes that one shard's storage works within.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {

@@ -37,6 +37,11 @@ impl ReadPlan {
         self.size_bytes
     }
 
+    /// The offset after the last batch, if there are any.
+    pub fn end_offset(&self) -> Option<i64> {
+        Some(self.parts.last()?.1.last()?.end_offset)
+    }
+
     /// The segments and entries in order, cut into stretches that are worth one read each.
     fn stretches(&self) -> impl Iterator<Item = (&Rc<Segment>, &[IndexEntry])> {
         self.parts

@@ -46,6 +46,13 @@ impl Chunks {
         self.open.put_slice(bytes);
     }
 
+    /// The buffer to append to, with room for `size_bytes` more.
+    #[inline]
+    pub fn room(&mut self, size_bytes: usize) -> &mut BytesMut {
+        self.open.reserve(size_bytes);
+        &mut self.open
+    }
+
     /// Appends `bytes`, without copying them if they are large.
     #[inline]
     pub fn share(&mut self, bytes: &Bytes) {

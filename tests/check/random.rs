@@ -72,7 +72,7 @@ async fn read(
     let (mut offset, mut values, mut size_bytes) = (status.start_offset, BTreeMap::new(), 0);
     while offset < status.end_offset {
         let targets = vec![FetchTarget { tag: 0, partition, offset, bytes_max: 1 << 20 }];
-        let fetch = Fetch { targets, bytes_max: 1 << 20, wait_max: Duration::ZERO };
+        let fetch = Fetch { targets, bytes_min: 1, bytes_max: 1 << 20, wait_max: Duration::ZERO };
         let mut fetched = broker.fetch(fetch, &broker.memory(0).replies).await.unwrap();
         let mut bytes = Bytes::from(fetched.partitions.remove(0).1.unwrap().batches.concat());
         assert!(!bytes.is_empty(), "{partition:?} is stuck at {offset}");

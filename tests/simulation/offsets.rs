@@ -36,7 +36,12 @@ pub async fn look_up(world: &World, broker: &Broker, rounds: u32) {
         let time_ms = runtime::unix_time_ms() - any_magnitude(&mut rng, 4, 14) as i64;
         let queries = [OffsetQuery::Time(time_ms), OffsetQuery::Start];
         let found = broker.find_offsets(queries.map(|query| (target.reference(), query)).into());
-        let found = found.await.and_then(|found| found.into_iter().collect::<Result<Vec<_>, _>>());
+        let found = found.await.and_then(|found| {
+            found
+                .into_iter()
+                .map(|found| found.map(|found| found.offset))
+                .collect::<Result<Vec<_>, _>>()
+        });
         tracing::debug!("lookup of {time_ms} in {key:?}: {found:?}");
         let Some(found) = world.accept(found, Some(&target)) else { continue };
         if world.topics.borrow().may_be_deleted(&target.topic) {

@@ -107,7 +107,7 @@ fn request(reads: &[(Target, i64)], bytes_max: usize, wait_max: Duration) -> Fet
         offset: *offset,
         bytes_max: bytes_max / (tag + 1),
     });
-    Fetch { targets: targets.collect(), bytes_max, wait_max }
+    Fetch { targets: targets.collect(), bytes_min: 1, bytes_max, wait_max }
 }
 
 /// Fetches and checks the answer. Partitions that fail with an excuse are left out.

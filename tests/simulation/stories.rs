@@ -26,7 +26,8 @@ fn partition(broker: &Broker, number: i32) -> PartitionRef {
 async fn read_first(simulation: &Simulation, shard_count: usize, offset: i64) -> Vec<Bytes> {
     let broker = start(simulation, shard_count).await;
     let target = FetchTarget { tag: 0, partition: partition(&broker, 0), offset, bytes_max: 1 };
-    let fetch = Fetch { targets: vec![target], bytes_max: 1, wait_max: Duration::ZERO };
+    let fetch =
+        Fetch { targets: vec![target], bytes_min: 1, bytes_max: 1, wait_max: Duration::ZERO };
     let mut fetched = broker.fetch(fetch, &broker.memory(0).replies).await.unwrap();
     fetched.partitions.remove(0).1.unwrap().batches
 }

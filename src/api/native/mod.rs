@@ -6,6 +6,7 @@ mod v1;
 mod v2;
 
 use std::cell::RefCell;
+use std::io;
 
 use bytes::{Buf, Bytes};
 
@@ -185,20 +186,26 @@ impl Protocol for Native<'_> {
         Pending { header, stage }
     }
 
-    async fn answer(&self, Pending { header, stage }: Pending, outbox: &RefCell<Outbox>) {
+    async fn answer(
+        &self,
+        Pending { header, stage }: Pending,
+        outbox: &RefCell<Outbox>,
+    ) -> io::Result<()> {
         let to = Replier { header, outbox };
         let payload = match stage {
             Stage::Appending(appending) => {
                 let outcomes = appending.durable().await;
-                return match header.version {
+                match header.version {
                     2 => to.reply(Ok(v2::offsets(outcomes))),
                     _ => to.reply(v1::produced(outcomes)),
-                };
+                }
+                return Ok(());
             }
             Stage::Unread(payload) => Ok(payload),
             Stage::Refused(status) => Err(status),
         };
         // Boxed, so that an idle connection does not carry the state of every kind of request.
         Box::pin(self.answer_query(to, payload)).await;
+        Ok(())
     }
 }

@@ -1,27 +1,13 @@
 //! Which error code each failure gets.
 
 use super::Refusal;
+use crate::api::causes::Causes;
 use crate::broker::{BrokerError, GroupError};
 use crate::wire::{ErrorCode, Malformed, Status};
 
-/// The most text that the errors of one reply have together.
-const CAUSES_BYTES_MAX: usize = 64 << 10;
-
-/// Turns a reply's errors into statuses. Once they have had their share of text, the rest get only
-/// a code, so that a reply cannot dwarf its request.
-#[derive(Default)]
-pub(super) struct Causes {
-    used_bytes: usize,
-}
-
 impl Causes {
     pub(super) fn status(&mut self, error: BrokerError) -> Status {
-        if self.used_bytes >= CAUSES_BYTES_MAX {
-            return Status { code: (&error).into(), ..Status::default() };
-        }
-        let status = Status::from(error);
-        self.used_bytes += status.message.len();
-        status
+        Status::new((&error).into(), self.text(&error).unwrap_or_default())
     }
 }
 
@@ -35,7 +21,7 @@ impl From<&BrokerError> for ErrorCode {
     fn from(error: &BrokerError) -> Self {
         use BrokerError::*;
         match error {
-            UnknownTopic(_) | TopicDeleted | UnknownPartition { .. } => {
+            UnknownTopic(_) | UnknownTopicId | TopicDeleted | UnknownPartition { .. } => {
                 ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
             }
             InvalidTopicName(_)

@@ -52,7 +52,7 @@ impl Native<'_> {
         let bytes_max =
             reply_bytes_max + (count_max * RECORD_EXCESS_BYTES_MAX).min(2 * reply_bytes_max);
         let targets = vec![FetchTarget { tag: 0, partition, offset: request.offset, bytes_max }];
-        let mut fetch = Fetch { targets, bytes_max, wait_max: Duration::ZERO };
+        let mut fetch = Fetch { targets, bytes_min: 1, bytes_max, wait_max: Duration::ZERO };
 
         let mut reply = ReplyBuilder {
             offset: request.offset,

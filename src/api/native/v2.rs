@@ -6,20 +6,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::status::Causes;
 use super::{Native, Refusal};
+use crate::api::causes::Causes;
 use crate::api::connection::Outbox;
 use crate::api::frames::fetch_for;
 use crate::broker::{
     Appends, BrokerError, Catalog, Fetch, FetchTarget, OffsetQuery, PartitionRef, Topic,
 };
-use crate::record::{Batch, BatchHeader};
-use crate::runtime;
+use crate::record::BatchHeader;
 use crate::wire::{self, FRAME_BYTES_MAX, Name, REQUEST_ELEMENTS_MAX, Status, v2};
 
 /// What a topic with the longest name takes in a reply.
 const LISTED_TOPIC_BYTES: usize = 270;
-const VALIDATE_BYTES_PER_YIELD: usize = 1 << 20;
 
 pub(super) fn welcome(_: v2::Hello) -> v2::Welcome {
     v2::Welcome {
@@ -64,15 +62,12 @@ impl Native<'_> {
         let request: v2::Produce = wire::decode(payload, elements_max)?;
         let mut appends =
             Appends::with_capacity(request.topics.iter().map(|t| t.partitions.len()).sum());
-        let mut quota = runtime::Quota::new(VALIDATE_BYTES_PER_YIELD);
         for v2::ProduceTopic { name, partitions } in request.topics {
             let topic = self.broker.topic_for_writing(&name).await;
             for v2::ProducePartition { partition, batch } in partitions {
-                quota.spend(batch.len()).await;
-                match (&topic, Batch::validate(batch)) {
-                    (Ok(topic), Ok(batch)) => appends.push(topic, partition, batch),
-                    (Err(error), _) => appends.refuse(error.clone()),
-                    (_, Err(error)) => appends.refuse(error.into()),
+                match &topic {
+                    Ok(topic) => appends.admit(topic, partition, batch).await,
+                    Err(error) => appends.refuse(error.clone()),
                 }
             }
         }
@@ -110,7 +105,8 @@ impl Native<'_> {
         }
         let wait_ms = if found.is_empty() { request.wait_ms_max.max(0) } else { 0 };
         let wait_max = Duration::from_millis(wait_ms as u64);
-        let fetch = Fetch { targets, bytes_max: request.bytes_max.max(0) as usize, wait_max };
+        let fetch =
+            Fetch { targets, bytes_min: 1, bytes_max: request.bytes_max.max(0) as usize, wait_max };
         let fetched = fetch_for(self.socket, self.broker, self.memory, fetch).await?;
         outbox.borrow_mut().reservations.extend(fetched.reservations);
 
@@ -144,7 +140,8 @@ impl Native<'_> {
         };
         offsets_of_known(self.resolve(&request.topics), async |known| {
             let queries = known.into_iter().map(|(partition, at)| (partition, query(at)));
-            self.broker.find_offsets(queries.collect()).await
+            let found = self.broker.find_offsets(queries.collect()).await?;
+            Ok(found.into_iter().map(|found| Ok(found?.offset)).collect())
         })
         .await
     }

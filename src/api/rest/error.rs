@@ -56,7 +56,9 @@ impl From<BrokerError> for ApiError {
     fn from(error: BrokerError) -> Self {
         use BrokerError::*;
         let status = match error {
-            UnknownTopic(_) | TopicDeleted | UnknownPartition { .. } => StatusCode::NOT_FOUND,
+            UnknownTopic(_) | UnknownTopicId | TopicDeleted | UnknownPartition { .. } => {
+                StatusCode::NOT_FOUND
+            }
             TopicExists(_) => StatusCode::CONFLICT,
             InvalidTopicName(_)
             | InvalidPartitionCount(_)

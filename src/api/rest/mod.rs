@@ -11,7 +11,6 @@ mod reply;
 mod request;
 mod topics;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -23,6 +22,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 
 use self::error::{ApiError, Result};
+use super::node::{NODE_ID, Node};
 use crate::broker::{Broker, RequestMemory};
 
 /// The most HTTP connections at one time.
@@ -32,13 +32,11 @@ pub const HTTP_CONNECTIONS_MAX: usize = 256;
 const MEMORY_PATIENCE: Duration = Duration::from_secs(30);
 /// Up to this size, records are converted on the thread that serves all connections.
 const INLINE_BYTES_MAX: usize = 64 << 10;
-/// A broker is a cluster of one, which leads every partition.
-const NODE_ID: u16 = 0;
 
 /// What all requests share.
 struct Api {
     broker: Broker,
-    binary_address: SocketAddr,
+    node: Arc<Node>,
     started: Instant,
     /// A new connection is waiting for one of the others to close.
     is_crowded: AtomicBool,
@@ -74,16 +72,15 @@ impl Api {
 }
 
 /// Serves HTTP until `stop` completes, then lets the requests that are under way finish.
-/// `binary_address` is where producers and consumers connect.
 pub async fn serve_http(
     listener: TcpListener,
     broker: Broker,
-    binary_address: SocketAddr,
+    node: Arc<Node>,
     stop: impl Future<Output = ()>,
 ) {
     let api = Arc::new(Api {
         broker,
-        binary_address,
+        node,
         started: Instant::now(),
         is_crowded: AtomicBool::new(false),
         page_maker: Mutex::new(()),

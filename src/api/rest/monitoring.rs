@@ -10,6 +10,7 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use super::{Api, NODE_ID, metrics};
+use crate::api::HostPort;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -24,10 +25,12 @@ pub(super) fn routes() -> Router<Arc<Api>> {
 
 async fn broker_info(State(api): State<Arc<Api>>, headers: HeaderMap) -> Json<Value> {
     let catalog = api.broker.catalog();
+    let reached = || HostPort { host: host(&api, &headers), port: api.node.listening.port() };
+    let HostPort { host, port } = api.node.advertised.clone().unwrap_or_else(reached);
     Json(json!({
         "brokerId": NODE_ID,
-        "host": host(&api, &headers),
-        "port": api.binary_address.port(),
+        "host": host,
+        "port": port,
         "version": VERSION,
         "uptimeMs": api.started.elapsed().as_millis() as u64,
         "topicCount": catalog.topics().len(),
@@ -40,7 +43,7 @@ async fn broker_info(State(api): State<Arc<Api>>, headers: HeaderMap) -> Json<Va
 
 /// A broker that listens on every address is reached by the name that this client used.
 fn host(api: &Api, headers: &HeaderMap) -> String {
-    let address = api.binary_address.ip();
+    let address = api.node.listening.ip();
     let named = headers.get(header::HOST).filter(|_| address.is_unspecified());
     match named.and_then(|value| Authority::try_from(value.as_bytes()).ok()) {
         Some(authority) => authority.host().trim_matches(['[', ']']).to_owned(),

@@ -155,9 +155,9 @@ async fn trim(
 #[serde(rename_all = "camelCase")]
 struct PartitionDetails {
     partition_id: u32,
-    leader: u16,
-    replicas: [u16; 1],
-    isr: [u16; 1],
+    leader: i32,
+    replicas: [i32; 1],
+    isr: [i32; 1],
     log_size: u64,
     start_offset: i64,
     end_offset: i64,

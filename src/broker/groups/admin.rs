@@ -117,7 +117,8 @@ impl Broker {
         let offsets: Vec<i64> = match to {
             OffsetReset::Query(query) => {
                 let queries = partitions.iter().map(|&partition| (partition, query)).collect();
-                self.find_offsets(queries).await?.into_iter().collect::<Result<_>>()?
+                let found = self.find_offsets(queries).await?;
+                found.into_iter().map(|found| Ok(found?.offset)).collect::<Result<_>>()?
             }
             OffsetReset::Offset(offset) => {
                 let statuses = self.partition_statuses(partitions.clone()).await?;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
@@ -32,6 +32,11 @@ impl Socket {
         rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
         let ring = super::executor::ring();
         Ok(Self { ring, stream: Rc::new(stream), drained: Cell::new(false) })
+    }
+
+    /// The address that the peer has reached, and its own.
+    pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
+        Ok((self.stream.local_addr()?, self.stream.peer_addr()?))
     }
 
     fn fd(&self) -> types::Fd {

@@ -80,7 +80,7 @@ impl Page {
         while !self.is_full() {
             let (offset, bytes_max) = (self.offset, BYTES_PER_FETCH);
             let targets = vec![FetchTarget { tag: 0, partition, offset, bytes_max }];
-            let fetch = Fetch { targets, bytes_max, wait_max: Duration::ZERO };
+            let fetch = Fetch { targets, bytes_min: 1, bytes_max, wait_max: Duration::ZERO };
             let mut fetched =
                 wait_for_memory(api.broker.fetch(fetch, &api.memory().replies)).await??;
             let Some((_, found)) = fetched.partitions.pop() else { break };

@@ -1,0 +1,87 @@
+//! Which of Kafka's error codes each failure gets. Clients decide by the code whether to retry.
+
+use kafka_protocol::ResponseError as Code;
+use kafka_protocol::protocol::StrBytes;
+
+use crate::api::causes::Causes;
+use crate::broker::{BrokerError, GroupError, LEADER_EPOCH};
+use crate::record::InvalidBatch;
+use crate::storage::SequenceError;
+
+/// Why one item of a request failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error(transparent)]
+    Broker(#[from] BrokerError),
+    /// Something that only Kafka's protocol can ask for.
+    #[error("{1}")]
+    Protocol(Code, &'static str),
+}
+
+pub(super) type Outcome<T> = Result<T, Failure>;
+
+impl Failure {
+    pub(super) fn code(&self) -> i16 {
+        match self {
+            Self::Broker(error) => code(error),
+            Self::Protocol(code, _) => *code,
+        }
+        .code()
+    }
+}
+
+/// The code of an outcome, which is 0 for success.
+pub(super) fn code_of<T>(outcome: &Outcome<T>) -> i16 {
+    outcome.as_ref().err().map_or(0, Failure::code)
+}
+
+impl Causes {
+    pub(super) fn message<T>(&mut self, outcome: &Outcome<T>) -> Option<StrBytes> {
+        self.text(outcome.as_ref().err()?).map(Into::into)
+    }
+}
+
+/// Fails if the client knows of a later leader than this node does.
+pub(super) fn check_epoch(known_epoch: i32) -> Outcome<()> {
+    let refusal = Failure::Protocol(Code::UnknownLeaderEpoch, "the leader epoch is not known here");
+    (known_epoch <= LEADER_EPOCH).then_some(()).ok_or(refusal)
+}
+
+fn code(error: &BrokerError) -> Code {
+    use BrokerError::*;
+    match error {
+        InvalidTopicName(_) => Code::InvalidTopicException,
+        UnknownTopic(_) | TopicDeleted | UnknownPartition { .. } => Code::UnknownTopicOrPartition,
+        UnknownTopicId => Code::UnknownTopicId,
+        TopicExists(_) => Code::TopicAlreadyExists,
+        InvalidPartitionCount(_) => Code::InvalidPartitions,
+        InvalidReplicationFactor { .. } => Code::InvalidReplicationFactor,
+        InvalidConfig(_) => Code::InvalidConfig,
+        InvalidBatch(error) => batch_code(error),
+        BatchTooLarge { .. } => Code::MessageTooLarge,
+        KeyRequired => Code::InvalidRecord,
+        Sequence(SequenceError::OutOfOrder { .. }) => Code::OutOfOrderSequenceNumber,
+        Sequence(SequenceError::StaleEpoch { .. }) => Code::InvalidProducerEpoch,
+        OffsetOutOfRange { .. } => Code::OffsetOutOfRange,
+        Group(error) => group_code(error),
+        DamagedRecords { .. } => Code::CorruptMessage,
+        StorageFull | Storage(_) => Code::KafkaStorageError,
+        // Unlike a change of leader, this tells a producer that its batch may have been stored.
+        ShuttingDown => Code::RequestTimedOut,
+    }
+}
+
+fn batch_code(error: &InvalidBatch) -> Code {
+    match error {
+        InvalidBatch::Checksum => Code::CorruptMessage,
+        InvalidBatch::Magic(_) => Code::UnsupportedForMessageFormat,
+        _ => Code::InvalidRecord,
+    }
+}
+
+fn group_code(error: &GroupError) -> Code {
+    match error {
+        GroupError::InvalidId(_) => Code::InvalidGroupId,
+        _ => Code::InvalidRequest,
+    }
+}
