@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 pub mod client;
+pub mod kafka;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
