@@ -16,7 +16,14 @@ pub struct Client {
 }
 
 impl Client {
+    /// Opens with HELLO, as a client of version 2 must.
     pub fn connect(address: &str) -> Self {
+        let mut client = Self::connect_silently(address);
+        client.call(&v2::Hello::default());
+        client
+    }
+
+    pub fn connect_silently(address: &str) -> Self {
         let stream = TcpStream::connect(address).unwrap();
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -18,7 +18,7 @@ pub struct Kafka {
 
 impl Kafka {
     pub fn connect(address: &str) -> Self {
-        Self { raw: Client::connect(address), sent_count: 0, awaited: VecDeque::new() }
+        Self { raw: Client::connect_silently(address), sent_count: 0, awaited: VecDeque::new() }
     }
 
     /// Sends a request that gets no reply.
