@@ -36,7 +36,28 @@ fn medians<'a>(results: &'a [Value], workload: &str, server: &str) -> &'a Value 
 
 #[test]
 fn every_workload_is_measured_and_verified() {
-    let results = results("--records-max 4096");
+    check_every_workload("native");
+}
+
+#[test]
+fn every_workload_runs_over_kafkas_protocol() {
+    check_every_workload("kafka");
+}
+
+#[test]
+fn batches_for_one_partition_are_merged_over_kafkas_protocol() {
+    let results = results(
+        "wide latency --protocol kafka --records-max 2400 --partitions 3 --batch-records 2 \
+         --idempotent --in-flight 4 --rate 1000000",
+    );
+    for workload in ["wide", "latency"] {
+        assert_eq!(medians(&results, workload, "ceiling")["records"], 2400.0);
+        assert_eq!(medians(&results, workload, "broker")["verified_records"], 2400.0);
+    }
+}
+
+fn check_every_workload(protocol: &str) {
+    let results = results(&format!("--records-max 4096 --protocol {protocol}"));
     for workload in ["bulk", "wide", "chatty", "latency", "fanout"] {
         for server in ["ceiling", "broker"] {
             let figures = medians(&results, workload, server);
@@ -125,6 +146,9 @@ fn a_run_that_cannot_work_says_why() {
     for (flags, cause) in [
         ("bulk --record-bytes 3", "--record-bytes"),
         ("bulk --request-batches 100", "10 MiB"),
+        ("bulk --address 127.0.0.1:0", "--http"),
+        ("bulk --against ceiling --before-writing false", "`false` failed"),
+        ("bulk --against broker --protocol kafka --topic-config no.such=1", "no.such"),
         ("bulk --dir missing", "missing"),
         ("bulk --against broker -- --no-such-flag", "did not start"),
         ("bulk --against broker --topic-config no.such.setting=1", "no.such.setting"),

@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use clap::{ValueEnum, value_parser};
 
 use super::batches::LABEL_BYTES;
+use super::protocol::Dialect;
 use super::workload::{Background, Case, Contestant, Fill, Shape, Workload};
 use crate::record::BATCH_BYTES_MAX;
 
@@ -22,6 +23,9 @@ pub struct BenchArgs {
     /// Who takes the load [default: both, or the broker alone with --address]
     #[arg(long, value_delimiter = ',', value_name = "WHO")]
     pub(super) against: Vec<Contestant>,
+    /// What the load speaks
+    #[arg(long, default_value = "native")]
+    pub(super) protocol: Dialect,
     /// Run everything this many times, in turn, and report medians
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
     pub(super) rounds: u32,
@@ -101,20 +105,20 @@ pub struct BenchArgs {
     #[arg(long, help_heading = "Broker", value_name = "NAME=VALUE", value_parser = setting)]
     pub(super) topic_config: Vec<(String, String)>,
     /// Use the broker that listens here, and start none
-    #[arg(
-        long,
-        help_heading = "Broker",
-        value_name = "HOST:PORT",
-        requires = "http",
-        conflicts_with = "serve_flags"
-    )]
+    #[arg(long, help_heading = "Broker", value_name = "HOST:PORT", conflicts_with = "serve_flags")]
     pub(super) address: Option<String>,
-    /// That broker's REST address
+    /// That broker's REST address, which the native protocol needs to create topics
     #[arg(long, help_heading = "Broker", value_name = "HOST:PORT", requires = "address")]
     pub(super) http: Option<String>,
     /// That broker's process, if it is on this machine, to report its CPU, memory and I/O
     #[arg(long, help_heading = "Broker", requires = "address", value_parser = value_parser!(i32).range(1..))]
     pub(super) pid: Option<i32>,
+    /// A shell command to run once the topic is ready, just before the warm-up
+    #[arg(long, help_heading = "Broker", value_name = "COMMAND")]
+    pub(super) before_writing: Option<String>,
+    /// A shell command that empties that broker's caches, to run before each pass of `replay`
+    #[arg(long, help_heading = "Broker", value_name = "COMMAND", requires = "address")]
+    pub(super) before_replay: Option<String>,
     /// More flags for `streamflow serve`
     #[arg(last = true, value_name = "SERVE_FLAG")]
     pub(super) serve_flags: Vec<String>,
@@ -133,6 +137,10 @@ impl BenchArgs {
     /// What one round measures, in order.
     pub(super) fn cases(&self) -> anyhow::Result<Vec<Case>> {
         ensure!(!self.duration.is_zero(), "--duration must be above zero");
+        ensure!(
+            self.address.is_none() || self.http.is_some() || self.protocol == Dialect::Kafka,
+            "--address needs --http, or --protocol kafka"
+        );
         for bytes in [self.fetch_bytes, self.partition_fetch_bytes] {
             ensure!((1..=FETCH_BYTES_MAX).contains(&bytes.0), "a fetch is from 1 B to 64 MiB");
         }

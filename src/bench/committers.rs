@@ -19,6 +19,10 @@ use super::ring::Ring;
 const GROUPS_PER_LINK: usize = 32;
 const LINKS_MAX: usize = 512;
 
+pub(super) fn group_id(topic: &str, group: u64) -> String {
+    format!("{topic}-{group}")
+}
+
 /// The groups of one topic, which outlast a run.
 pub(super) struct Groups {
     topic: String,
@@ -43,7 +47,7 @@ impl Groups {
     /// The group's id and position in the commit with this serial.
     fn commit(&self, serial: u64) -> (String, Position) {
         let (group, turn) = (serial % self.count, serial / self.count);
-        (format!("{}-{group}", self.topic), ((group % self.partitions) as u32, turn as i64 + 1))
+        (group_id(&self.topic, group), ((group % self.partitions) as u32, turn as i64 + 1))
     }
 
     /// Fails unless each group that has committed has the offset of its last commit.

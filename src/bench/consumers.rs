@@ -35,6 +35,8 @@ pub(super) struct Consumers<'a> {
     positions: Vec<Vec<Position>>,
     /// Where each partition's reading stops. `None` at the tail, where it never does.
     ends: Option<Vec<i64>>,
+    /// At the tail, the records that each label stands for.
+    part_records: Option<u32>,
     inspect: Option<Inspect<'a>>,
     /// The first connection's link. The others follow it.
     pub(super) first_link: usize,
@@ -52,6 +54,7 @@ impl<'a> Consumers<'a> {
             topic: stream.topic.clone(),
             positions: vec![ends; stream.shape.tails as usize],
             ends: None,
+            part_records: Some(stream.shape.batch_records),
             inspect: None,
             first_link: 0,
             flow: Flow::default(),
@@ -75,6 +78,7 @@ impl<'a> Consumers<'a> {
             topic: reading.topic.into(),
             positions,
             ends: Some(reading.ranges.iter().map(|range| range.end).collect()),
+            part_records: None,
             inspect: reading.inspect,
             first_link: 0,
             flow: Flow::default(),
@@ -104,7 +108,7 @@ impl<'a> Consumers<'a> {
     ) -> anyhow::Result<()> {
         let mut positions = std::mem::take(&mut self.positions[link - self.first_link]);
         let mut served = 0;
-        for (index, mut run) in self.protocol.read_fetched(frame)? {
+        for (index, mut run) in self.protocol.read_fetched(frame, &positions)? {
             let (partition, next) =
                 positions.get_mut(index).context("a reply has a partition that was not fetched")?;
             while let Some(batch) = Batch::split(&mut run)? {
@@ -135,8 +139,10 @@ impl<'a> Consumers<'a> {
         let offsets = header.base_offset()..header.end_offset();
         ensure!(offsets.contains(&wanted), "the broker returned offsets {offsets:?}");
         self.flow.count_batch(header.record_count(), batch.bytes().len(), now);
-        if self.ends.is_none() {
-            self.flow.count_latency(Duration::from_nanos(Label::of(batch)?.due_ns), now);
+        if let Some(part_records) = self.part_records {
+            Label::each(batch, part_records, |label| {
+                self.flow.count_latency(Duration::from_nanos(label.due_ns), now);
+            })?;
         }
         self.inspect.as_mut().map_or(Ok(()), |inspect| inspect(partition, batch))
     }

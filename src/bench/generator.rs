@@ -47,12 +47,17 @@ pub(super) struct Target<'a> {
 
 impl Target<'_> {
     pub(super) fn connect(&self) -> anyhow::Result<TcpStream> {
-        let mut socket = TcpStream::connect(self.address)
-            .with_context(|| format!("cannot connect to {}", self.address))?;
-        socket.set_read_timeout(Some(STALL_MAX))?;
+        let mut socket = connect(self.address)?;
         self.protocol.greet(&mut socket)?;
         Ok(socket)
     }
+}
+
+pub(super) fn connect(address: &str) -> anyhow::Result<TcpStream> {
+    let socket =
+        TcpStream::connect(address).with_context(|| format!("cannot connect to {address}"))?;
+    socket.set_read_timeout(Some(STALL_MAX))?;
+    Ok(socket)
 }
 
 pub(super) struct Generator<'a> {

@@ -1,6 +1,7 @@
 //! `streamflow bench`: a load generator, and the yardsticks that its figures are held against.
 //! `docs/bench.md` has the method.
 
+mod admin;
 mod args;
 mod batches;
 mod ceiling;
@@ -32,7 +33,7 @@ use trial::Bench;
 /// Runs the workloads that `args` names, and prints what was measured.
 pub fn run(args: BenchArgs) -> anyhow::Result<()> {
     if let Some(directory) = &args.serve_ceiling {
-        return ceiling::serve(directory);
+        return ceiling::serve(directory, args.protocol);
     }
     let cases = args.cases()?;
     let bench = Bench::new(&args)?;

@@ -24,6 +24,16 @@ impl Outbox {
         }
     }
 
+    /// Appends what `put` does, after its size as a `u32`.
+    pub(super) fn put_sized(&mut self, put: impl FnOnce(&mut Self)) {
+        self.inline.extend_from_slice(&[0; 4]);
+        let (inline_start, shared_start) = (self.inline.len(), self.shared.len());
+        put(self);
+        let shared = self.shared[shared_start..].iter().map(|(_, bytes)| bytes.len());
+        let size = self.inline.len() - inline_start + shared.sum::<usize>();
+        self.inline[inline_start - 4..inline_start].copy_from_slice(&(size as u32).to_be_bytes());
+    }
+
     /// The content in order, as slices that are not empty.
     pub(super) fn slices(&self) -> impl Iterator<Item = &[u8]> {
         let rest = &self.inline[self.shared.last().map_or(0, |(at, _)| *at)..];

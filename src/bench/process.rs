@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -100,4 +101,11 @@ fn cpu_time(pid: i32) -> anyhow::Result<Duration> {
 pub(super) fn disk_use_bytes(directory: &Path) -> io::Result<u64> {
     let files = fs::read_dir(directory)?.filter_map(|entry| entry.ok()?.metadata().ok());
     Ok(files.map(|file| file.blocks() * 512).sum())
+}
+
+/// Runs the user's command. Its output goes to standard error, apart from the results.
+pub(super) fn run_shell(command: &str) -> anyhow::Result<()> {
+    let status = Command::new("sh").args(["-c", command]).stdout(io::stderr()).status()?;
+    ensure!(status.success(), "`{command}` failed ({status})");
+    Ok(())
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::batches::{Label, Templates};
+use super::batches::{Label, Templates, checksum};
 use super::figures::Flow;
 use super::ledger::Account;
 use super::outbox::Outbox;
@@ -47,11 +47,13 @@ pub(super) struct Limit {
     pub(super) batches: u64,
 }
 
-/// A batch that awaits its acknowledgement.
+/// A batch, or a part of a merged one, that awaits its acknowledgement.
 struct Sent {
     partition: u32,
     fingerprint: u64,
     due: Duration,
+    /// The size of the batch, or `None` if an earlier part has that.
+    batch_bytes: Option<usize>,
 }
 
 struct Producer {
@@ -61,8 +63,8 @@ struct Producer {
     /// Of its next batch to each partition, if the load is idempotent.
     stamps: FxHashMap<u32, ProducerStamp>,
     sent: VecDeque<Sent>,
-    /// How many of `sent` each request in flight has.
-    requests: VecDeque<usize>,
+    /// For each request in flight, how many of `sent` it has, and in how many batches.
+    requests: VecDeque<(usize, usize)>,
 }
 
 /// Producer `n` writes to link `n`. Times count from the start of the run.
@@ -75,6 +77,9 @@ pub(super) struct Producers<'a> {
     idle: VecDeque<usize>,
     batches_sent: u64,
     requests_in_flight: usize,
+    /// The request that is being made: its parts, each with its partition.
+    parts: Vec<(u32, Label)>,
+    /// The partition of each of its batches.
     partitions: Vec<u32>,
     offsets: Vec<i64>,
     /// What has been acknowledged.
@@ -99,6 +104,7 @@ impl<'a> Producers<'a> {
             idle: (0..shape.in_flight).flat_map(|_| 0..shape.producers as usize).collect(),
             batches_sent: 0,
             requests_in_flight: 0,
+            parts: Vec::new(),
             partitions: Vec::new(),
             offsets: Vec::new(),
             flow: Flow::default(),
@@ -140,49 +146,68 @@ impl<'a> Producers<'a> {
                 return self.due(self.batches_sent, now);
             }
             self.idle.pop_front();
-            self.pick_partitions(link, count);
-            self.send(ring.outbox(link), link, now, timestamp_ms);
+            self.pick_parts(link, count, now);
+            self.send(ring.outbox(link), link, timestamp_ms);
         }
         None
     }
 
-    fn pick_partitions(&mut self, link: usize, count: usize) {
+    fn pick_parts(&mut self, link: usize, count: usize, now: Duration) {
         let shape = self.stream.shape;
-        let next = &mut self.producers[link].partition;
-        self.partitions.clear();
-        self.partitions.extend((self.stream.next_serial..).take(count).map(|serial| {
-            if shape.keyed {
-                return partition_for_key(&Label { serial, due_ns: 0 }.key(), shape.partitions);
-            }
-            let following = Some(*next + shape.producers).filter(|&next| next < shape.partitions);
-            std::mem::replace(next, following.unwrap_or(link as u32 % shape.partitions))
-        }));
+        self.parts.clear();
+        for _ in 0..count {
+            let due_ns = self.due(self.batches_sent, now).unwrap_or(now).as_nanos() as u64;
+            let label = Label { serial: self.stream.next_serial, due_ns };
+            let partition = if shape.keyed {
+                partition_for_key(&label.key(), shape.partitions)
+            } else {
+                let next = &mut self.producers[link].partition;
+                let following = Some(*next + shape.producers).filter(|&p| p < shape.partitions);
+                std::mem::replace(next, following.unwrap_or(link as u32 % shape.partitions))
+            };
+            self.parts.push((partition, label));
+            self.stream.next_serial += 1;
+            self.batches_sent += 1;
+        }
     }
 
-    fn send(&mut self, out: &mut Outbox, link: usize, now: Duration, timestamp_ms: i64) {
-        let Stream { topic, shape, templates, next_serial, .. } = &*self.stream;
-        let mut sent = std::mem::take(&mut self.producers[link].sent);
-        let mut stamps = std::mem::take(&mut self.producers[link].stamps);
-        let first_stamp = ProducerStamp { id: self.producers[link].id, epoch: 0, sequence: 0 };
+    fn send(&mut self, out: &mut Outbox, link: usize, timestamp_ms: i64) {
+        let merges = self.protocol.merges_batches();
+        if merges {
+            self.parts.sort_unstable_by_key(|(partition, label)| (*partition, label.serial));
+        }
+        let mut batches = self.parts.chunk_by(|a, b| merges && a.0 == b.0);
+        self.partitions.clear();
+        self.partitions.extend(self.parts.iter().map(|(partition, _)| partition));
+        if merges {
+            self.partitions.dedup();
+        }
+
+        let Stream { topic, shape, templates, .. } = &*self.stream;
+        let Producer { id, stamps, sent, requests, .. } = &mut self.producers[link];
+        let first_stamp = ProducerStamp { id: *id, epoch: 0, sequence: 0 };
         let mut put_batch = |out: &mut Outbox, index: usize| {
-            let partition = self.partitions[index];
-            let due = self.due(self.batches_sent + index as u64, now).unwrap_or(now);
-            let label = Label { serial: next_serial + index as u64, due_ns: due.as_nanos() as u64 };
+            let (partition, parts) = (self.partitions[index], batches.next().unwrap_or_default());
             let stamp = shape.idempotent.then(|| {
                 let next = stamps.entry(partition).or_insert(first_stamp);
-                std::mem::replace(next, next.advanced(shape.batch_records))
+                std::mem::replace(next, next.advanced(shape.batch_records * parts.len() as u32))
             });
-            let fingerprint = templates.put(out, label, timestamp_ms, stamp);
-            sent.push_back(Sent { partition, fingerprint, due });
+            let (checksum, mut batch_bytes) = if let [(_, label)] = parts {
+                (templates.put(out, *label, timestamp_ms, stamp), Some(templates.batch_bytes()))
+            } else {
+                let batch = templates.merge(parts.iter().map(|part| part.1), timestamp_ms, stamp);
+                out.share(batch.bytes());
+                (checksum(&batch), Some(batch.bytes().len()))
+            };
+            sent.extend(parts.iter().map(|(_, label)| Sent {
+                partition,
+                fingerprint: label.fingerprint(checksum),
+                due: Duration::from_nanos(label.due_ns),
+                batch_bytes: batch_bytes.take(),
+            }));
         };
-        let batch_bytes = templates.batch_bytes();
-        self.protocol.put_produce(out, topic, &self.partitions, batch_bytes, &mut put_batch);
-
-        let (producer, count) = (&mut self.producers[link], self.partitions.len());
-        (producer.sent, producer.stamps) = (sent, stamps);
-        producer.requests.push_back(count);
-        self.stream.next_serial += count as u64;
-        self.batches_sent += count as u64;
+        self.protocol.put_produce(out, topic, &self.partitions, &mut put_batch);
+        requests.push_back((self.parts.len(), self.partitions.len()));
         self.requests_in_flight += 1;
     }
 
@@ -193,16 +218,20 @@ impl<'a> Producers<'a> {
         now: Duration,
     ) -> anyhow::Result<()> {
         let producer = &mut self.producers[link];
-        let count = producer.requests.pop_front().context("a reply came without a request")?;
+        let (parts, batches) =
+            producer.requests.pop_front().context("a reply came without a request")?;
         self.offsets.clear();
         self.protocol.read_produced(frame, &mut self.offsets)?;
-        ensure!(self.offsets.len() == count, "a reply does not answer each batch of its request");
+        ensure!(self.offsets.len() == batches, "a reply does not answer each batch of its request");
 
         let records = self.stream.shape.batch_records;
-        for (sent, &offset) in producer.sent.drain(..count).zip(&self.offsets) {
+        let (mut offsets, mut offset) = (self.offsets.iter(), 0);
+        for sent in producer.sent.drain(..parts) {
+            let batch_offset = sent.batch_bytes.and_then(|_| offsets.next().copied());
+            offset = batch_offset.unwrap_or(offset + i64::from(records));
             let account = &mut self.stream.ledger[sent.partition as usize];
             account.acknowledge(offset, records, sent.fingerprint);
-            self.flow.count_batch(records, self.stream.templates.batch_bytes(), now);
+            self.flow.count_batch(records, sent.batch_bytes.unwrap_or_default(), now);
             self.flow.count_latency(sent.due, now);
         }
         self.flow.requests += 1;

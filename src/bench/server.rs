@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
-use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use ureq::http::Method;
 
 use super::BenchArgs;
+use super::admin::Admin;
 use super::generator::STALL_MAX;
 use super::process::Usage;
 use super::producers::Stream;
-use crate::cli::http::Api;
+use super::protocol::Dialect;
+use super::workload::name;
 
 /// A fresh directory that is deleted when this is dropped.
 pub(super) struct Scratch {
@@ -60,11 +60,11 @@ impl Drop for Owned {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Server {
     pub(super) address: String,
     /// The ceiling has none, and needs no topics.
-    http: Option<Api>,
+    http: Option<String>,
+    dialect: Dialect,
     pid: Option<i32>,
     owned: Option<Owned>,
     topics: Vec<String>,
@@ -73,8 +73,9 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn broker(args: &BenchArgs, cores: CpuSet) -> anyhow::Result<Self> {
         if let Some(address) = args.address.clone() {
-            let (http, pid) = (args.http.as_deref().map(Api::at), args.pid);
-            return Ok(Self { address, http, pid, owned: None, topics: Vec::new() });
+            let (http, pid) = (args.http.clone(), args.pid);
+            let dialect = args.protocol;
+            return Ok(Self { address, http, dialect, pid, owned: None, topics: Vec::new() });
         }
         let scratch = Scratch::new(&args.dir)?;
         let mut flags: Vec<OsString> = vec!["serve".into(), "--data-dir".into()];
@@ -82,16 +83,23 @@ impl Server {
         flags.extend(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"].map(Into::into));
         flags.extend(["--cores".into(), args.cores.to_string().into()]);
         flags.extend(args.serve_flags.iter().map(Into::into));
-        Self::start(&flags, scratch, cores)
+        Self::start(&flags, scratch, cores, args.protocol)
     }
 
     pub(super) fn ceiling(args: &BenchArgs, cores: CpuSet) -> anyhow::Result<Self> {
         let scratch = Scratch::new(&args.dir)?;
-        let flags = ["bench".into(), "--serve-ceiling".into(), scratch.path.clone().into()];
-        Self::start(&flags, scratch, cores)
+        let protocol = format!("--protocol={}", name(args.protocol)).into();
+        let flags =
+            ["bench".into(), protocol, "--serve-ceiling".into(), scratch.path.clone().into()];
+        Self::start(&flags, scratch, cores, args.protocol)
     }
 
-    fn start(flags: &[OsString], scratch: Scratch, cores: CpuSet) -> anyhow::Result<Self> {
+    fn start(
+        flags: &[OsString],
+        scratch: Scratch,
+        cores: CpuSet,
+        dialect: Dialect,
+    ) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(flags).stdin(Stdio::null()).stdout(Stdio::piped());
         // SAFETY: the closure makes two system calls, and neither allocates nor locks.
@@ -102,8 +110,9 @@ impl Server {
             });
         }
         let child = command.spawn().context("cannot start the server")?;
-        let mut server = Self::default();
-        server.owned = Some(Owned { command, child, scratch });
+        let owned = Some(Owned { command, child, scratch });
+        let (address, http, pid, topics) = Default::default();
+        let mut server = Self { address, http, dialect, pid, owned, topics };
         server.await_ready()?;
         Ok(server)
     }
@@ -116,7 +125,7 @@ impl Server {
         let after = |prefix| line.trim().split(", ").find_map(|part| part.strip_prefix(prefix));
         let address = after("listening on ").with_context(|| format!("the server said {line:?}"));
         self.address = address?.into();
-        self.http = after("http on ").map(Api::at);
+        self.http = after("http on ").map(Into::into);
         self.pid = Some(child.id() as i32);
         Ok(())
     }
@@ -152,34 +161,29 @@ impl Server {
         stream: &Stream,
         config: &[(String, String)],
     ) -> anyhow::Result<()> {
-        let config: Map<_, _> = config.iter().map(|(k, v)| (k.clone(), json!(v))).collect();
-        let topic = json!({
-            "name": stream.topic,
-            "partitions": stream.shape.partitions,
-            "replicationFactor": 1,
-            "config": config,
-        });
-        self.rest(Method::POST, &["topics"], Some(topic)).context("cannot create the topic")?;
+        self.admin().create_topic(stream, config).context("cannot create the topic")?;
         self.topics.push(stream.topic.clone());
-        Ok(())
+        self.admin().await_ready(stream).context("the topic does not become ready")
     }
 
     /// Makes the broker keep what the topic holds now, so that there is time to read it.
     pub(super) fn lift_retention(&self, topic: &str) -> anyhow::Result<()> {
-        let change = json!({ "config": { "retention.ms": "-1", "retention.bytes": "-1" } });
-        self.rest(Method::PATCH, &["topics", topic], Some(change))
-            .context("cannot lift the topic's retention")
+        let config = ["retention.ms", "retention.bytes"].map(|name| (name.into(), "-1".into()));
+        self.admin().alter_topic(topic, &config).context("cannot lift the topic's retention")
     }
 
-    fn rest(&self, method: Method, path: &[&str], body: Option<Value>) -> anyhow::Result<()> {
-        self.http.as_ref().map_or(Ok(()), |api| api.call(method, path, body).map(drop))
+    fn admin(&self) -> Admin<'_> {
+        match (self.dialect, &self.http) {
+            (Dialect::Native, Some(address)) => Admin::Rest(address),
+            _ => Admin::Kafka(&self.address),
+        }
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         for topic in self.topics.iter().filter(|_| self.owned.is_none()) {
-            if let Err(error) = self.rest(Method::DELETE, &["topics", topic], None) {
+            if let Err(error) = self.admin().delete_topic(topic) {
                 eprintln!("note: cannot delete the topic {topic}: {error:#}");
             }
         }

@@ -11,9 +11,9 @@ use super::committers::Groups;
 use super::consumers::Reading;
 use super::figures::{Figures, Flow};
 use super::generator::{Generator, Plan, Target};
-use super::process::{Cores, Usage, disk_use_bytes};
+use super::process::{Cores, Usage, disk_use_bytes, run_shell};
 use super::producers::{Limit, Stream};
-use super::protocol::{FetchLimits, Native};
+use super::protocol::FetchLimits;
 use super::report::Report;
 use super::server::{Scratch, Server};
 use super::workload::{Case, Contestant, Shape, Workload, name};
@@ -81,6 +81,7 @@ impl<'a> Bench<'a> {
         retention: bool,
     ) -> anyhow::Result<Figures> {
         let limit = self.limit(server, stream, retention)?;
+        self.args.before_writing.as_deref().map(run_shell).transpose()?;
         let warmup = Limit { duration: self.args.warmup, batches: limit.batches / 5 };
         let plan =
             Plan { writing: Some((stream, warmup)), reading: None, groups: groups.as_deref_mut() };
@@ -116,7 +117,7 @@ impl<'a> Bench<'a> {
         }
         let mut passes = Vec::new();
         for (label, partitions) in [("replay-one", 1), ("replay-all", case.shape.partitions)] {
-            server.chill()?;
+            args.before_replay.as_deref().map_or_else(|| server.chill(), run_shell)?;
             let ranges = verify::stored_ranges(self.target(&server), &filled, retention)?;
             let reading = Reading {
                 topic: &filled.topic,
@@ -237,7 +238,8 @@ impl<'a> Bench<'a> {
             partition_bytes: self.args.partition_fetch_bytes.0 as i32,
         };
         let interrupted = &*self.interrupted;
-        Target { address: &server.address, protocol: &Native, fetch_limits, interrupted }
+        let protocol = self.args.protocol.protocol();
+        Target { address: &server.address, protocol, fetch_limits, interrupted }
     }
 }
 

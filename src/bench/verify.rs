@@ -57,9 +57,8 @@ fn read_back(
 ) -> anyhow::Result<Figures> {
     let mut ledger = stream.ledger.clone();
     let mut inspect = |partition: u32, batch: &Batch| {
-        let fingerprint = stream.templates.check(batch)?;
-        ledger[partition as usize].read_back(batch.header().base_offset(), fingerprint);
-        Ok(())
+        let account = &mut ledger[partition as usize];
+        stream.templates.check(batch, |offset, fingerprint| account.read_back(offset, fingerprint))
     };
     let reading =
         Reading { topic: &stream.topic, ranges, consumers: CONSUMERS, inspect: Some(&mut inspect) };
@@ -104,7 +103,8 @@ mod tests {
         let mut log = Log::new();
         for serial in 0..1000 {
             let mut out = Outbox::default();
-            let fingerprint = stream.templates.put(&mut out, Label { serial, due_ns: 0 }, 0, None);
+            let label = Label { serial, due_ns: 0 };
+            let fingerprint = label.fingerprint(stream.templates.put(&mut out, label, 0, None));
             stream.ledger[0].acknowledge(serial as i64, 1, fingerprint);
             log.push(out.inline);
         }

@@ -5,6 +5,7 @@
 //! the generator that started it.
 
 mod commit;
+mod frames;
 mod segments;
 
 use std::io::Write;
@@ -14,23 +15,23 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use bytes::{Buf, BufMut, BytesMut};
+use bytes::BytesMut;
 
 use self::commit::{Commit, Pool};
 use self::segments::Segments;
-use super::protocol::frame_bytes;
+use super::protocol::{Dialect, frame_bytes};
 use super::ring::{Event, Ring};
-use crate::record::BatchHeader;
-use crate::wire::{self, ApiKey, Chunks, FrameHeader, Request, v2};
+use crate::wire::{self, ApiKey, Chunks, FrameHeader, v2};
 
 /// How much to receive while the next frame's size is not known.
 const RECEIVE_BYTES: usize = 32 << 10;
 const IDLE: Duration = Duration::from_secs(60);
 
 /// Serves until the process is killed.
-pub(super) fn serve(directory: &Path) -> anyhow::Result<()> {
+pub(super) fn serve(directory: &Path, dialect: Dialect) -> anyhow::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut ceiling = Ceiling {
+        dialect,
         ring: Ring::new()?,
         segments: Segments::new(directory)?,
         pool: Pool::default(),
@@ -54,6 +55,7 @@ pub(super) fn serve(directory: &Path) -> anyhow::Result<()> {
 }
 
 struct Ceiling {
+    dialect: Dialect,
     ring: Ring,
     segments: Segments,
     pool: Pool,
@@ -121,45 +123,18 @@ impl Ceiling {
             return Ok(());
         }
         ensure!(header.key == ApiKey::PRODUCE, "the ceiling only takes writes");
-        let batches =
-            check_batches(&frame[FrameHeader::BYTES..]).context("a request is damaged")?;
+        let batches = frames::check_batches(self.dialect, &frame[FrameHeader::BYTES..])
+            .context("a request is damaged")?;
         self.open.requests.push((link, batches));
         Ok(())
     }
 
-    /// Queues a [`v2::Offsets`] for each request that was written.
+    /// Queues a reply to each request that was written.
     fn reply(&mut self) {
         for (link, batches) in self.writing.requests.drain(..) {
-            let out = &mut self.ring.outbox(link).inline;
-            out.put_u32(10 + 10 * batches);
-            out.put_i16(ApiKey::PRODUCE.0);
-            out.put_i16(v2::Produce::VERSION);
-            out.put_i16(0);
-            out.put_u32(batches);
-            for _ in 0..batches {
-                out.put_i16(0);
-                out.put_i64(self.next_offset);
-                self.next_offset += 1;
-            }
+            let offsets = self.next_offset..self.next_offset + i64::from(batches);
+            self.next_offset = offsets.end;
+            frames::put_reply(self.dialect, self.ring.outbox(link), offsets);
         }
     }
-}
-
-/// Walks a [`v2::Produce`] without allocating. Counts its batches, if all have the right checksum.
-fn check_batches(mut payload: &[u8]) -> Option<u32> {
-    fn string<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
-        let length = input.try_get_u32().ok()?;
-        input.split_off(..length as usize)
-    }
-    let mut batches = 0;
-    for _ in 0..payload.try_get_u32().ok()? {
-        string(&mut payload)?;
-        for _ in 0..payload.try_get_u32().ok()? {
-            payload.try_get_u32().ok()?;
-            let batch = string(&mut payload)?;
-            BatchHeader::new(batch)?.checksum_matches(batch).then_some(())?;
-            batches += 1;
-        }
-    }
-    Some(batches)
 }

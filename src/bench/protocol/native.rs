@@ -1,87 +1,16 @@
-//! All that the generator knows of a wire protocol. Every frame starts with its size, as an `i32`.
+//! Version 2 of StreamFlow's own protocol.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 
 use anyhow::{Context, ensure};
 use bytes::{Buf, BufMut, Bytes};
 
-use super::outbox::Outbox;
+use super::{FetchLimits, Position, Protocol, read_frame};
+use crate::bench::outbox::Outbox;
 use crate::wire::{self, ApiKey, Chunks, FrameHeader, Request, Status, Wire, v2};
 
-/// Above any request that the generator makes, and any reply that it asks for.
-const FRAME_BYTES_MAX: usize = 128 << 20;
-
-/// The limits of one fetch.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct FetchLimits {
-    pub(super) wait_ms: i32,
-    pub(super) bytes: i32,
-    pub(super) partition_bytes: i32,
-}
-
-/// A partition, and the next offset to read from it.
-pub(super) type Position = (u32, i64);
-
-/// Methods that read a reply take its whole frame, and fail if it reports any error.
-pub(super) trait Protocol {
-    /// Does what a new connection must do first.
-    fn greet(&self, socket: &mut TcpStream) -> anyhow::Result<()>;
-
-    /// The offsets that each of a topic's partitions holds.
-    fn stored_ranges(
-        &self,
-        socket: &mut TcpStream,
-        topic: &str,
-        partitions: u32,
-    ) -> anyhow::Result<Vec<std::ops::Range<i64>>>;
-
-    /// Appends a request with one batch for each of `partitions`. `put_batch` appends the batch
-    /// with that index, which has `batch_bytes`.
-    fn put_produce(
-        &self,
-        out: &mut Outbox,
-        topic: &str,
-        partitions: &[u32],
-        batch_bytes: usize,
-        put_batch: &mut dyn FnMut(&mut Outbox, usize),
-    );
-
-    /// Appends each batch's first offset to `offsets`, in the request's order.
-    fn read_produced(&self, frame: Bytes, offsets: &mut Vec<i64>) -> anyhow::Result<()>;
-
-    /// Appends a request to read from `positions`.
-    fn put_fetch(&self, out: &mut Outbox, topic: &str, positions: &[Position], limits: FetchLimits);
-
-    /// Returns runs of whole batches, each with the index of its position in the request.
-    fn read_fetched(&self, frame: Bytes) -> anyhow::Result<Vec<(usize, Bytes)>>;
-
-    /// Appends a request to store a group's position, from outside the group.
-    fn put_commit(&self, out: &mut Outbox, group: &str, topic: &str, position: Position);
-
-    /// Reads the reply to such a request.
-    fn read_commit(&self, frame: Bytes) -> anyhow::Result<()>;
-
-    /// A group's offset in one partition, if it has one.
-    fn committed(
-        &self,
-        socket: &mut TcpStream,
-        group: &str,
-        topic: &str,
-        partition: u32,
-    ) -> anyhow::Result<Option<i64>>;
-}
-
-/// The size of the frame that starts `bytes`, once its size field is there.
-pub(super) fn frame_bytes(mut bytes: &[u8]) -> anyhow::Result<Option<usize>> {
-    let Ok(size) = bytes.try_get_u32() else { return Ok(None) };
-    let range = FrameHeader::BYTES..=FRAME_BYTES_MAX;
-    ensure!(range.contains(&(4 + size as usize)), "the peer sent a frame of {size} bytes");
-    Ok(Some(4 + size as usize))
-}
-
-/// Version 2 of StreamFlow's own protocol.
-pub(super) struct Native;
+pub(in crate::bench) struct Native;
 
 impl Protocol for Native {
     fn greet(&self, socket: &mut TcpStream) -> anyhow::Result<()> {
@@ -103,27 +32,30 @@ impl Protocol for Native {
         Ok(starts.into_iter().zip(ends).map(|(start, end)| start..end).collect())
     }
 
+    fn merges_batches(&self) -> bool {
+        false
+    }
+
     // The codec takes only whole batches, so this one layout is written in place.
     fn put_produce(
         &self,
         out: &mut Outbox,
         topic: &str,
         partitions: &[u32],
-        batch_bytes: usize,
         put_batch: &mut dyn FnMut(&mut Outbox, usize),
     ) {
-        out.inline.put_u32((16 + topic.len() + partitions.len() * (8 + batch_bytes)) as u32);
-        out.inline.put_i16(ApiKey::PRODUCE.0);
-        out.inline.put_i16(v2::Produce::VERSION);
-        out.inline.put_u32(1);
-        out.inline.put_u32(topic.len() as u32);
-        out.inline.put_slice(topic.as_bytes());
-        out.inline.put_u32(partitions.len() as u32);
-        for (index, &partition) in partitions.iter().enumerate() {
-            out.inline.put_u32(partition);
-            out.inline.put_u32(batch_bytes as u32);
-            put_batch(out, index);
-        }
+        out.put_sized(|out| {
+            out.inline.put_i16(ApiKey::PRODUCE.0);
+            out.inline.put_i16(v2::Produce::VERSION);
+            out.inline.put_u32(1);
+            out.inline.put_u32(topic.len() as u32);
+            out.inline.put_slice(topic.as_bytes());
+            out.inline.put_u32(partitions.len() as u32);
+            for (index, &partition) in partitions.iter().enumerate() {
+                out.inline.put_u32(partition);
+                out.put_sized(|out| put_batch(out, index));
+            }
+        });
     }
 
     fn read_produced(&self, frame: Bytes, offsets: &mut Vec<i64>) -> anyhow::Result<()> {
@@ -146,7 +78,7 @@ impl Protocol for Native {
         encode(&fetch).iter().for_each(|chunk| out.share(chunk));
     }
 
-    fn read_fetched(&self, frame: Bytes) -> anyhow::Result<Vec<(usize, Bytes)>> {
+    fn read_fetched(&self, frame: Bytes, _: &[Position]) -> anyhow::Result<Vec<(usize, Bytes)>> {
         let fetched: v2::Fetched = decode(frame)?;
         check(&fetched.status)?;
         let mut runs = Vec::with_capacity(fetched.partitions.len());
@@ -220,11 +152,7 @@ fn decode<T: Wire>(mut frame: Bytes) -> anyhow::Result<T> {
 
 fn call<R: Request>(socket: &mut TcpStream, request: &R) -> anyhow::Result<R::Reply> {
     socket.write_all(&encode(request).concat())?;
-    let mut frame = vec![0; 4];
-    socket.read_exact(&mut frame).context("the broker did not answer")?;
-    frame.resize(frame_bytes(&frame)?.unwrap_or_default(), 0);
-    socket.read_exact(&mut frame[4..]).context("the broker did not finish its answer")?;
-    decode(frame.into())
+    decode(read_frame(socket)?)
 }
 
 #[cfg(test)]
@@ -235,8 +163,7 @@ mod tests {
     fn a_produce_written_in_place_equals_the_codecs() {
         let batch = Bytes::from(vec![7; 20_000]);
         let mut out = Outbox::default();
-        Native
-            .put_produce(&mut out, "events", &[4, 2], batch.len(), &mut |out, _| out.share(&batch));
+        Native.put_produce(&mut out, "events", &[4, 2], &mut |out, _| out.share(&batch));
 
         let entry = |partition| v2::ProducePartition { partition, batch: batch.clone() };
         let topic =
