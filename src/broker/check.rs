@@ -8,10 +8,10 @@ use super::error::Result;
 use super::{Catalog, Topic, TopicConfig};
 use crate::record::Batch;
 use crate::runtime::{self, Disk};
-use crate::storage::{Damage, Inspection, LogGroup, Policy};
+use crate::storage::{Damage, Inspection, LogGroup, Missing, PartitionKey, Policy};
 
 /// Ids are set aside for the topics that lost catalog records may have created, up to this many.
-const SKIPPED_IDS_MAX: u64 = 1 << 20;
+const SKIPPED_IDS_MAX: u64 = 1 << 24;
 
 /// What [`check`] found.
 #[derive(Debug, Default)]
@@ -40,27 +40,32 @@ impl CheckReport {
     }
 }
 
-/// Verifies a directory that no broker is using. Only with `repair`, and only if there is damage,
-/// does it write anything. Damage that is beyond repair is an error. It must run on a core.
-pub async fn check(disk: Arc<dyn Disk>, repair: bool) -> Result<CheckReport> {
+/// Verifies a directory that no broker is using. If there is damage, `should_repair` is shown the
+/// findings before anything is written: once a repair is in force, they cannot be found again.
+/// Damage that is beyond repair is an error. It must run on a core.
+pub async fn check(
+    disk: Arc<dyn Disk>,
+    should_repair: impl FnOnce(&CheckReport) -> bool,
+) -> Result<CheckReport> {
     let Some(mut inspection) = Inspection::open(disk).await? else {
         return Ok(CheckReport::default());
     };
     inspection.expect(CATALOG_LOG.key, CATALOG_LOG.group);
     let (mut history, mut outcome) = (History::default(), Ok(()));
     let visit = |batch| outcome = outcome.clone().and_then(|()| history.apply(&batch));
-    let missing_count = inspection.read(CATALOG_LOG.key, visit).await?;
+    let missing = inspection.read(CATALOG_LOG.key, visit).await?;
     outcome?;
 
-    // Where records are missing, that a topic is not in the catalog does not show its deletion.
+    // Where records are lost, that a topic is not in the catalog does not show its deletion. Those
+    // after the known end do not matter here: they can have created only topics with later ids.
     inspection.drop_topics(|id| {
-        history.catalog.is_deleted(id) && (missing_count == 0 || history.ids.contains(&id))
+        history.catalog.is_deleted(id) && (!missing.has_lost || history.ids.contains(&id))
     });
     let restored_topics = restore_topics(&inspection, &history.catalog)?;
     let mut change = CatalogChange::new(runtime::unix_time_ms());
     restored_topics.iter().for_each(|topic| change.put_topic(topic));
     let mut suspended_topics = Vec::new();
-    if missing_count > 0 {
+    if missing.has_lost || missing.has_unknown {
         for topic in
             history.catalog.topics().filter(|topic| topic.config.policy() != Policy::default())
         {
@@ -71,7 +76,7 @@ pub async fn check(disk: Arc<dyn Disk>, repair: bool) -> Result<CheckReport> {
         }
         let ids = restored_topics.iter().map(|topic| topic.id + 1);
         let next_id = ids.fold(history.catalog.next_topic_id, u32::max);
-        let next_id = next_id.saturating_add(missing_count.min(SKIPPED_IDS_MAX) as u32);
+        let next_id = unused_topic_id(next_id, missing, inspection.generation());
         change.put_counters(next_id, history.catalog.next_group);
     }
     let addition = change.records.finish(None);
@@ -91,11 +96,24 @@ pub async fn check(disk: Arc<dyn Disk>, repair: bool) -> Result<CheckReport> {
         intact_bytes: verdict.intact_bytes,
         originals: Vec::new(),
     };
-    if repair && !report.is_sound() {
+    if !report.is_sound() && should_repair(&report) {
         let addition = addition.map(|batch| (CATALOG_LOG.key, CATALOG_LOG.group, batch));
         report.originals = verdict.repair(addition).await?;
     }
     Ok(report)
+}
+
+/// An id above all that can have been given out, where those before `next_id` are known to be.
+///
+/// After compaction, one lost record can be all that told of any number of ids. Each id took an
+/// offset in the catalog, though, and the result keeps that true for the next repair.
+fn unused_topic_id(next_id: u32, missing: Missing, generation: u64) -> u32 {
+    let by_offsets = u64::from(PartitionKey::FIRST_USER_TOPIC) + missing.end_offset as u64;
+    // An end that a repair moves can exceed every id, so the skip has a limit. It starts above
+    // what earlier repairs can have skipped, since their records may be the lost ones.
+    let skipped = generation.saturating_sub(1).saturating_mul(SKIPPED_IDS_MAX).min(1 << 31);
+    let limit = skipped.max(next_id.into()) + SKIPPED_IDS_MAX;
+    u32::try_from(by_offsets.min(limit)).unwrap_or(u32::MAX).max(next_id)
 }
 
 /// The catalog, and the id of every topic that it has ever been seen to have.

@@ -1,5 +1,8 @@
 //! `streamflow check`: verifying or repairing the data directory of a stopped broker.
 
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
@@ -23,8 +26,10 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let report = check(&args)?;
+    // A repair has listed its findings already.
+    let findings = if args.repair { Vec::new() } else { findings(&report) };
     // The exit code must tell of damage even if nobody reads the list to its end.
-    match lines(&report, args.repair).into_iter().try_for_each(print_line) {
+    match findings.into_iter().chain(outcome(&report, args.repair)).try_for_each(print_line) {
         Err(error) if matches!(error.downcast_ref(), Some(OutputError::Closed)) => {}
         printed => printed?,
     }
@@ -63,33 +68,56 @@ fn check(&Args { ref data_dir, repair }: &Args) -> anyhow::Result<CheckReport> {
     let cpus = core_affinity::get_core_ids().unwrap_or_default();
     let cpu = cpus.last().context("cannot list the processors")?;
     let (sender, outcome) = mpsc::channel();
-    let main = async move || drop(sender.send(broker::check(directory, repair).await));
+    let main = async move || {
+        let mut listed = Ok(());
+        let should_repair = |report: &CheckReport| {
+            repair && {
+                listed = list_durably(report);
+                listed.is_ok()
+            }
+        };
+        let checked = broker::check(directory, should_repair).await;
+        drop(sender.send((checked, listed)));
+    };
     host::start_core(cpu.id, main)?.join();
-    outcome.recv()?.map_err(|error| match is_damage(&error) {
+    let (checked, listed) = outcome.recv()?;
+    listed.context("nothing was repaired, because the findings cannot be written")?;
+    checked.map_err(|error| match is_damage(&error) {
         true => anyhow!("{error}. This is beyond repair: restore {path} from a backup"),
         false => error.into(),
     })
 }
 
-fn lines(report: &CheckReport, is_repaired: bool) -> Vec<String> {
-    let damage = report.damage.iter().map(|damage| describe(damage, &report.catalog, is_repaired));
+/// After a repair, this list is all that tells of the losses.
+fn list_durably(report: &CheckReport) -> io::Result<()> {
+    let mut output = io::stdout().lock();
+    findings(report).iter().try_for_each(|line| writeln!(output, "{line}"))?;
+    output.flush()?;
+    let file = File::from(output.as_fd().try_clone_to_owned()?);
+    if file.metadata()?.is_file() { file.sync_all() } else { Ok(()) }
+}
+
+fn findings(report: &CheckReport) -> Vec<String> {
+    let damage = report.damage.iter().map(|damage| describe(damage, &report.catalog));
     let topics = report.restored_topics.iter().map(|topic| {
         format!(
-            "the catalog lacks partitions of topic id {} that have data: {} topic {:?} with {}",
+            "the catalog lacks partitions of topic id {} that have data: a repair puts them in topic {:?} with {}",
             topic.id,
-            if is_repaired { "they are now in" } else { "a repair puts them in" },
             topic.name,
             count(topic.partition_count as usize, "partition"),
         )
     });
     let suspended = report.suspended_topics.iter().map(|topic| {
         format!(
-            "topic {:?} may have had later settings than {:?}, so {} it keep everything",
+            "topic {:?} may have had later settings than {:?}, so a repair makes it keep everything",
             topic.name,
             topic.config.overrides(),
-            if is_repaired { "the repair has made" } else { "a repair makes" },
         )
     });
+    damage.chain(topics).chain(suspended).collect()
+}
+
+fn outcome(report: &CheckReport, is_repaired: bool) -> Vec<String> {
     let originals = report.originals.iter().map(|name| format!("kept the original as {name}"));
     let outcome = match (report.is_sound(), is_repaired) {
         (true, _) => "no damage",
@@ -102,25 +130,23 @@ fn lines(report: &CheckReport, is_repaired: bool) -> Vec<String> {
         count(report.segment_count, "segment"),
         bytesize::ByteSize(report.intact_bytes),
     );
-    damage.chain(topics).chain(suspended).chain(originals).chain([summary]).collect()
+    originals.chain([summary]).collect()
 }
 
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-fn describe(damage: &Damage, catalog: &Catalog, is_repaired: bool) -> String {
+fn describe(damage: &Damage, catalog: &Catalog) -> String {
     let (file, key, offsets, fate) = match damage {
         Damage::Structure(error) => return error.to_string(),
         Damage::Records { file, key, offsets, fate } => (file, *key, offsets, fate),
     };
     let end = offsets.end;
-    let fate = match (fate, is_repaired) {
-        (Fate::Saved, false) => "are unreadable, and a repair saves them".to_owned(),
-        (Fate::Saved, true) => "are saved".to_owned(),
-        (Fate::Lost, _) => "are lost".to_owned(),
-        (Fate::Unknown, false) => format!("may have been used, so a repair moves the end to {end}"),
-        (Fate::Unknown, true) => format!("may have been used, so the end has moved to {end}"),
+    let fate = match fate {
+        Fate::Saved => "are unreadable, and a repair saves them".to_owned(),
+        Fate::Lost => "are lost".to_owned(),
+        Fate::Unknown => format!("may have been used, so a repair moves the end to {end}"),
     };
     format!("{file}: offsets {} to {} of {} {fate}", offsets.start, end - 1, owner(key, catalog))
 }

@@ -22,6 +22,9 @@ pub use records::{Body, Headers, Record, Records};
 /// The largest batch that any topic accepts, and so the limit on one record.
 pub const BATCH_BYTES_MAX: usize = 10 << 20;
 
+/// The most records that a stored batch, compressed or not, holds for each of its bytes.
+pub const RECORDS_PER_BYTE_MAX: u64 = 4096;
+
 /// The most headers that one record may have.
 pub const HEADERS_MAX: usize = 10_000;
 

@@ -7,7 +7,7 @@
 use flatbuffers::FlatBufferBuilder;
 
 use super::error::Result;
-use super::files::Files;
+use super::files::{FileKind, Files};
 use super::format::Magic;
 use super::index::IndexSummary;
 use super::key::GroupSet;
@@ -79,7 +79,7 @@ pub(super) struct Checkpoint {
 impl Checkpoint {
     pub(super) async fn load(files: &Files, shard: ShardId) -> Result<Self> {
         let name = shard.checkpoint_name();
-        let body = files.load(&name, Magic::CHECKPOINT).await?;
+        let body = files.load(&name, Magic::CHECKPOINT, FileKind::Checkpoint).await?;
         let root = flatbuffers::root::<stored::Checkpoint<'_>>(&body)
             .map_err(|error| StorageError::damaged(&name, error))?;
 

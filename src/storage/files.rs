@@ -17,6 +17,42 @@ use crate::runtime::{BLOCK_BYTES, Disk, File, aligned_buffer};
 pub(super) const TEMPORARY_SUFFIX: &str = ".tmp";
 const BLOCK_READ_ATTEMPTS: usize = 3;
 const DIRECTORY: &str = "the data directory";
+/// Twice the largest segment that a broker writes.
+pub(super) const JOURNAL_BYTES_MAX: u64 = 128 << 20;
+/// Two copies of the largest FlatBuffer, each with its header.
+const CHECKPOINT_BYTES_MAX: u64 = 2 * ((2 << 30) + BLOCK_BYTES as u64);
+/// How much of a longer file is read, for the sake of its first copy.
+const CHECKPOINT_FRONT_BYTES: u64 = 128 << 20;
+
+/// What a file is, which limits how much of it is read: its length can be damaged too.
+#[derive(Clone, Copy)]
+pub(super) enum FileKind {
+    Layout,
+    Checkpoint,
+    Journal,
+    Sealed { file_bytes: u64 },
+}
+
+impl FileKind {
+    fn wanted_bytes(self, length: u64) -> u64 {
+        match self {
+            Self::Layout => length.min(2 * BLOCK_BYTES as u64),
+            Self::Checkpoint if length <= CHECKPOINT_BYTES_MAX => length,
+            Self::Checkpoint => CHECKPOINT_FRONT_BYTES,
+            Self::Journal => length.min(JOURNAL_BYTES_MAX),
+            Self::Sealed { file_bytes } => length.min(file_bytes),
+        }
+    }
+}
+
+/// What [`NamedFile::read_all`] got.
+#[derive(Default)]
+pub(super) struct FileContent {
+    /// Blocks that the device cannot read are zeros, which no checksum accepts.
+    pub(super) bytes: Bytes,
+    /// Where the last such block ends, or 0.
+    pub(super) unreadable_end: usize,
+}
 
 #[derive(Clone)]
 pub(super) struct Files(pub(super) Arc<dyn Disk>);
@@ -80,14 +116,19 @@ impl Files {
     }
 
     /// What each copy has of the body that [`Self::store`] was given.
-    pub(super) async fn copies(&self, name: &str, magic: Magic) -> Result<[Result<Bytes>; 2]> {
-        let content = self.open(name).await?.read_all().await?;
+    pub(super) async fn copies(
+        &self,
+        name: &str,
+        magic: Magic,
+        kind: FileKind,
+    ) -> Result<[Result<Bytes>; 2]> {
+        let content = self.open(name).await?.read_all(kind).await?.bytes;
         Ok([0, content.len() / 2].map(|start| magic.unwrap(name, content.slice(start..))))
     }
 
     /// The body that [`Self::store`] was given, from a copy that is intact.
-    pub(super) async fn load(&self, name: &str, magic: Magic) -> Result<Bytes> {
-        match self.copies(name, magic).await? {
+    pub(super) async fn load(&self, name: &str, magic: Magic, kind: FileKind) -> Result<Bytes> {
+        match self.copies(name, magic, kind).await? {
             [Ok(body), Ok(_)] => Ok(body),
             [Ok(body), Err(_)] | [Err(_), Ok(body)] => {
                 tracing::warn!(
@@ -118,25 +159,34 @@ impl NamedFile {
         self.file.read_at(position, length).await.context("read", &self.name)
     }
 
-    /// The whole file. Blocks that the device cannot read are zeros, which no checksum accepts.
-    pub(super) async fn read_all(&self) -> Result<Bytes> {
-        let length = (self.length().await? as usize).next_multiple_of(BLOCK_BYTES);
+    /// The whole file, as far as one of its kind can reach.
+    pub(super) async fn read_all(&self, kind: FileKind) -> Result<FileContent> {
+        let length = kind.wanted_bytes(self.length().await?) as usize;
+        let length = length.next_multiple_of(BLOCK_BYTES);
         match self.read_at(0, length).await {
             Err(error) if error.is_damage() => {}
-            outcome => return outcome,
+            outcome => return Ok(FileContent { bytes: outcome?, unreadable_end: 0 }),
         }
-        let mut content = aligned_buffer(length);
+        let (mut content, mut unreadable_end) = (aligned_buffer(length), 0);
         for position in (0..length).step_by(BLOCK_BYTES) {
-            for _ in 0..BLOCK_READ_ATTEMPTS {
-                match self.read_at(position as u64, BLOCK_BYTES).await {
-                    Err(error) if error.is_damage() => continue,
-                    block => content.extend_from_slice(&block?),
-                }
-                break;
+            match self.read_block(position as u64).await? {
+                Some(block) => content.extend_from_slice(&block),
+                None => unreadable_end = position + BLOCK_BYTES,
             }
             content.resize(position + BLOCK_BYTES, 0);
         }
-        Ok(content.freeze())
+        Ok(FileContent { bytes: content.freeze(), unreadable_end })
+    }
+
+    /// `None` if the device cannot read it.
+    async fn read_block(&self, position: u64) -> Result<Option<Bytes>> {
+        for _ in 0..BLOCK_READ_ATTEMPTS {
+            match self.read_at(position, BLOCK_BYTES).await {
+                Err(error) if error.is_damage() => {}
+                block => return block.map(Some),
+            }
+        }
+        Ok(None)
     }
 
     pub(super) async fn write_durably_at(&self, position: u64, buffers: Vec<Bytes>) -> Result<()> {

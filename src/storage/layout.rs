@@ -11,7 +11,7 @@ use flatbuffers::FlatBufferBuilder;
 
 use super::checkpoint::{Checkpoint, JournalPosition, ShardId};
 use super::error::Result;
-use super::files::{Files, TEMPORARY_SUFFIX};
+use super::files::{FileKind, Files, TEMPORARY_SUFFIX};
 use super::format::Magic;
 use super::recovery::recover;
 use super::segment::{Claim, SegmentId, SegmentInfo};
@@ -66,7 +66,7 @@ pub(super) async fn load(files: &Files) -> Result<Vec<ShardFiles>> {
         }
         return Ok(Vec::new());
     }
-    let body = files.load(LAYOUT_FILE, Magic::LAYOUT).await?;
+    let body = files.load(LAYOUT_FILE, Magic::LAYOUT, FileKind::Layout).await?;
     let layout = flatbuffers::root::<stored::Layout<'_>>(&body)
         .map_err(|error| StorageError::damaged(LAYOUT_FILE, error))?;
 

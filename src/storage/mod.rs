@@ -35,7 +35,7 @@ mod writer;
 
 use std::time::Duration;
 
-pub use check::{Damage, Fate, Inspection, Verdict};
+pub use check::{Damage, Fate, Inspection, Missing, Verdict};
 pub use clean::{Policy, Topics};
 pub use error::{AppendError, StorageError};
 pub use key::{LogGroup, PartitionKey};

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use streamflow::record::Batch;
+use streamflow::runtime::sim::Simulation;
+use streamflow::runtime::{Disk, aligned_buffer};
 
 use crate::common::client::{batch, fetch, records};
 use crate::common::{Server, streamflow};
@@ -70,6 +72,21 @@ pub fn killed() -> Server {
 pub fn files(directory: &Path) -> BTreeMap<String, Vec<u8>> {
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);
     entries.map(|e| (e.file_name().into_string().unwrap(), fs::read(e.path()).unwrap())).collect()
+}
+
+/// Puts files on a simulated disk.
+pub fn load(simulation: &Simulation, files: &BTreeMap<String, Vec<u8>>) {
+    let disk = simulation.disk();
+    let fill = async {
+        for (name, content) in files.iter().filter(|(_, content)| !content.is_empty()) {
+            let mut blocks = aligned_buffer(content.len());
+            blocks.extend_from_slice(content);
+            let file = disk.create(name).await.unwrap();
+            file.write_durably_at(0, vec![blocks.freeze()]).await.unwrap();
+        }
+        disk.sync().await.unwrap();
+    };
+    simulation.block_on(fill).unwrap();
 }
 
 /// A position in a file.

@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod fixture;
+mod losses;
 mod random;
 
 use std::fs;
@@ -14,7 +15,6 @@ use fixture::*;
 use serde_json::Value;
 use streamflow::broker;
 use streamflow::runtime::sim::{Crash, Simulation};
-use streamflow::runtime::{Disk, aligned_buffer};
 
 const CHECKPOINT: &str = "000-000001.checkpoint";
 
@@ -138,7 +138,7 @@ fn a_damaged_index_is_rebuilt() {
         server.stop();
         let (found, repaired) = repair(&mut server);
         assert_has(&found, &format!("{} is damaged: its index", spot.name()));
-        assert_has(&repaired, &format!("{place} are saved"));
+        assert_has(&repaired, &format!("{place} are unreadable, and a repair saves them"));
         assert_whole(&server);
     }
 }
@@ -181,7 +181,7 @@ fn offsets_that_a_lost_journal_entry_may_have_had_are_not_reused() {
     assert!(end >= 5);
     assert_has(
         &repaired,
-        &format!(r#"0 of topic "orders" may have been used, so the end has moved to {end}"#),
+        &format!(r#"0 of topic "orders" may have been used, so a repair moves the end to {end}"#),
     );
 }
 
@@ -293,21 +293,13 @@ fn a_power_loss_during_a_repair_leaves_it_undone_or_done() {
     for steps in 0..2000 {
         let simulation = Simulation::new(steps);
         let disk = simulation.disk();
-        let fill = async {
-            for (name, content) in damaged.iter().filter(|(_, content)| !content.is_empty()) {
-                let mut blocks = aligned_buffer(content.len());
-                blocks.extend_from_slice(content);
-                let file = disk.create(name).await.unwrap();
-                file.write_durably_at(0, vec![blocks.freeze()]).await.unwrap();
-            }
-            disk.sync().await.unwrap();
-        };
-        simulation.block_on(fill).unwrap();
-        let finished = simulation.block_on_within(steps, broker::check(disk.clone(), true)).is_ok();
+        load(&simulation, &damaged);
+        let finished =
+            simulation.block_on_within(steps, broker::check(disk.clone(), |_| true)).is_ok();
         simulation.crash(Crash::PowerLoss);
 
         let run =
-            |repair| simulation.block_on(broker::check(disk.clone(), repair)).unwrap().unwrap();
+            |repair| simulation.block_on(broker::check(disk.clone(), |_| repair)).unwrap().unwrap();
         undone_count += u64::from(!run(true).is_sound());
         let report = run(false);
         assert!(report.is_sound() && report.catalog.topic("recovered-16").is_ok());

@@ -145,8 +145,9 @@ fn compare(before: &Contents, after: &Contents, report: &CheckReport) {
 fn run(seed: u64) -> bool {
     println!("seed {seed}");
     let (simulation, rng) = (Simulation::new(seed), &mut Rng::with_seed(seed));
-    let check =
-        |repair| simulation.block_on(broker::check(simulation.disk(), repair)).unwrap().unwrap();
+    let check = |repair| {
+        simulation.block_on(broker::check(simulation.disk(), |_| repair)).unwrap().unwrap()
+    };
     let crash_and_check = || {
         simulation.crash(Crash::PowerLoss);
         let report = check(false);

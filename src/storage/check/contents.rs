@@ -17,6 +17,9 @@ use crate::storage::{PartitionKey, StorageError};
 
 /// The least that a device can lose at once.
 const SECTOR_BYTES: usize = 512;
+/// Where an entry's header has its partition, and its kind.
+const KEY_FIELD: Range<usize> = 8..16;
+const KIND_FIELD: Range<usize> = 30..32;
 
 /// A live entry.
 pub(super) struct Piece {
@@ -141,34 +144,61 @@ pub(super) fn unexplained_bytes(file: &[u8], positions: Range<u32>, found: &[Ent
 /// The batches of a damaged entry whose records are intact, and whose offsets are certain.
 fn save_batches(segment: &Segment, entry: &IndexEntry, file: &Bytes) -> Vec<Bytes> {
     let bytes = part(file, entry.position, entry.size_bytes() as usize);
-    if let Some(found) = Entry::decode(segment.info.place(entry.position), bytes) {
+    let place = segment.info.place(entry.position);
+    if let Some(found) = Entry::decode(place, bytes) {
         let intact = format::batches(found.payload).filter(|(h, batch)| h.checksum_matches(batch));
         return intact.map(|(_, batch)| file.slice_ref(batch)).collect();
     }
 
-    // A batch's own checksum does not cover its offset. The index vouches for the first and the
-    // last. For the others, two of the batch, the one before and the one after must agree.
-    let payload = bytes.get(EntryHeader::BYTES..).unwrap_or_default();
+    let Some((head, payload)) = bytes.split_at_checked(EntryHeader::BYTES) else {
+        return Vec::new();
+    };
+
+    // A batch's own checksum covers neither its offset nor whose it is, so a misdirected or stale
+    // block passes it. Where the bytes contradict the index, only the entry's salted checksum can
+    // tell a changed field from another entry's content.
+    let key = entry.key.packed().to_le_bytes();
+    let mut is_contradicted =
+        head[KIND_FIELD] == (EntryKind::Batches as u16).to_le_bytes() && head[KEY_FIELD] != key;
+    let mut corrected = bytes.to_vec();
+    corrected[KEY_FIELD].copy_from_slice(&key);
     let (mut saved, mut previous_end) = (Vec::new(), entry.base_offset);
     for (start, header, batch) in find_batches(payload) {
         let (count, end) = (i64::from(header.offset_count()), start + batch.len());
+        let is_last = end == entry.payload_bytes as usize;
+        let possible = previous_end..=entry.end_offset - count;
+        // The index vouches for the first offset and the last. For the others, two of the batch,
+        // the one before and the one after must agree.
         let by_next =
             BatchHeader::new(&payload[end..]).map(|n| n.base_offset().wrapping_sub(count));
         let base_offset = match header.base_offset() {
             _ if start == 0 => entry.base_offset,
-            _ if end == entry.payload_bytes as usize => entry.end_offset - count,
+            _ if is_last => entry.end_offset - count,
             own if own == previous_end || by_next == Some(own) => own,
             _ if by_next == Some(previous_end) => previous_end,
-            _ => continue,
+            own => {
+                is_contradicted |= !possible.contains(&own);
+                continue;
+            }
         };
-        if (previous_end..=entry.end_offset - count).contains(&base_offset) {
-            let mut batch = batch.to_vec();
-            BatchHeader::assign(&mut batch, base_offset, TERM as i32);
-            saved.push(batch.into());
-            previous_end = base_offset + count;
+        if !possible.contains(&base_offset) {
+            is_contradicted = true;
+            continue;
         }
+        previous_end = base_offset + count;
+        is_contradicted |= base_offset != header.base_offset()
+            || is_last != (previous_end == entry.end_offset)
+            || header.max_timestamp_ms() > entry.max_timestamp_ms
+            || (start == 0 && is_last && header.max_timestamp_ms() != entry.max_timestamp_ms);
+        let positions = EntryHeader::BYTES + start..EntryHeader::BYTES + end;
+        BatchHeader::assign(&mut corrected[positions.clone()], base_offset, TERM as i32);
+        saved.push(positions);
     }
-    saved
+    if is_contradicted && Entry::decode(place, &corrected).is_none() {
+        return Vec::new();
+    }
+    let corrected = Bytes::from(corrected);
+    saved.into_iter().map(|positions| corrected.slice(positions)).collect()
 }
 
 /// The batches with good checksums that lengths lead to from the payload's start, or that lead to

@@ -9,18 +9,18 @@ use rustc_hash::FxHashMap;
 use super::contents::{part, unexplained_bytes};
 use super::ledger::Doubt;
 use super::{Findings, read_file};
-use crate::record::BATCH_BYTES_MAX;
+use crate::record::{BATCH_BYTES_MAX, RECORDS_PER_BYTE_MAX};
 use crate::runtime::BLOCK_BYTES;
 use crate::storage::checkpoint::Checkpoint;
 use crate::storage::error::Result;
+use crate::storage::files::{FileContent, FileKind, JOURNAL_BYTES_MAX};
 use crate::storage::format::{CommitHeader, Entry, EntryKind, Place};
+use crate::storage::partition::Partition;
 use crate::storage::recovery::apply;
 use crate::storage::scan::salvage;
 use crate::storage::segment::{DATA_POSITION, ORDER_STEP_BITS, Segment, SegmentId, SegmentInfo};
 use crate::storage::{LogGroup, PartitionKey, ShardFiles};
 
-/// A record's seven fields take a byte each, and stored batches are not compressed.
-const RECORD_BYTES_MIN: u64 = 7;
 const COMMIT_BYTES_MAX: u64 = (BATCH_BYTES_MAX + 2 * BLOCK_BYTES) as u64;
 
 #[derive(Default)]
@@ -42,12 +42,15 @@ pub(super) struct UnknownEnds {
 }
 
 impl UnknownEnds {
-    /// The most offsets that a partition can have used unseen, and in which file.
-    pub(super) fn get(&self, key: PartitionKey, group: LogGroup) -> Option<(i64, &str)> {
-        let loss = self.groups.get(&group.0)?;
+    /// The furthest that a partition's end can have got unseen, and in which file.
+    pub(super) fn get(&self, key: PartitionKey, partition: &Partition) -> Option<(i64, &str)> {
+        let loss = self.groups.get(&partition.group.0)?;
         let settled_bytes = self.settled_bytes.get(&key).copied().unwrap_or(0);
-        let count = (loss.certain_bytes + loss.possible_bytes - settled_bytes) / RECORD_BYTES_MIN;
-        (count > 0).then_some((count as i64, &loss.file))
+        let lost_bytes = loss.certain_bytes + loss.possible_bytes - settled_bytes;
+        // However many repairs there are, each leaves half of the remaining offsets for appends.
+        let count_max = i64::MAX.abs_diff(partition.next_offset) / 2;
+        let count = lost_bytes.saturating_mul(RECORDS_PER_BYTE_MAX).min(count_max);
+        (count > 0).then_some((partition.next_offset + count as i64, &loss.file))
     }
 }
 
@@ -75,11 +78,12 @@ pub(super) async fn salvage_journal(
     let (shard, mut segments) = (salvage.checkpoint.shard, Vec::new());
     let somewhere = format!("the journal of shard {}", shard.index);
     for id in journals {
-        let file = read_file(files.clone(), id.to_string()).await?.unwrap_or_default();
-        let Some(salt) = id.salt(file.clone()).ok().or_else(|| deduce_salt(id, &file)) else {
-            // Nothing in it can be read, not even its word for the commits before it.
-            let has_content = file.iter().skip(BLOCK_BYTES).any(|&byte| byte != 0);
-            salvage.lose(if has_content { file.len() as u64 } else { 0 }, &id.to_string());
+        let file = read_file(files.clone(), id.to_string(), FileKind::Journal).await?;
+        let file = file.unwrap_or_default();
+        let salt = id.salt(file.bytes.clone()).ok().or_else(|| deduce_salt(id, &file.bytes));
+        let Some(salt) = salt else {
+            // Neither its zeros nor its length show that it was empty.
+            salvage.lose(JOURNAL_BYTES_MAX, &id.to_string());
             continue;
         };
         let segment = Segment::new(SegmentInfo::journal(id, salt, shard.groups()), None);
@@ -87,7 +91,10 @@ pub(super) async fn salvage_journal(
         segments.push(segment);
     }
     let missing_count = (salvage.vouched_sequence + 1).saturating_sub(salvage.next_sequence);
-    salvage.lose(missing_count * COMMIT_BYTES_MAX, &somewhere);
+    if missing_count > 0 {
+        // Nothing is left to tell of the commits that followed those that are vouched for.
+        salvage.lose(salvage.commit_bytes_max(missing_count) + JOURNAL_BYTES_MAX, &somewhere);
+    }
 
     let Salvage { mut checkpoint, first_loss, .. } = salvage;
     for partition in checkpoint.partitions.values_mut() {
@@ -103,7 +110,8 @@ pub(super) async fn salvage_journal(
 }
 
 impl Salvage<'_> {
-    fn replay(&mut self, segment: &Segment, file: &[u8], somewhere: &str) {
+    fn replay(&mut self, segment: &Segment, content: &FileContent, somewhere: &str) {
+        let file = &content.bytes[..];
         let (info, name) = (&segment.info, segment.info.id.to_string());
         let mut end = DATA_POSITION;
         for position in (DATA_POSITION..file.len() as u32).step_by(BLOCK_BYTES) {
@@ -113,7 +121,10 @@ impl Salvage<'_> {
             if end == DATA_POSITION && missing_count > 0 {
                 // They can be at the end of the last file, or in one that is gone.
                 let is_here = position > DATA_POSITION && missing_count == 1;
-                self.lose(if is_here { 0 } else { missing_count * COMMIT_BYTES_MAX }, somewhere);
+                self.lose(
+                    if is_here { 0 } else { self.commit_bytes_max(missing_count) },
+                    somewhere,
+                );
             }
             self.take(segment, file, end..position, Some(&name));
             let start = position + CommitHeader::BYTES as u32;
@@ -122,8 +133,17 @@ impl Salvage<'_> {
             self.next_sequence = header.sequence + 1;
             self.vouched_sequence = self.vouched_sequence.max(header.durable_sequence);
         }
-        // What is lost after the last commit header shows in the sequence of the next.
-        self.take(segment, file, end..file.len() as u32, None);
+        // What is lost after the last commit header shows in the sequence of the next. But there
+        // may be no next, so blocks that cannot be read must not pass for unused ones.
+        let is_unreadable = content.unreadable_end > end as usize;
+        self.take(segment, file, end..file.len() as u32, is_unreadable.then_some(&name));
+    }
+
+    /// The most that `count` commits can have held, in the files that the journal can have had.
+    fn commit_bytes_max(&self, count: u64) -> u64 {
+        let journal = &self.checkpoint.journal;
+        let file_count = journal.next_number.saturating_sub(journal.replay_number) + 1;
+        count.saturating_mul(COMMIT_BYTES_MAX).min(file_count.saturating_mul(JOURNAL_BYTES_MAX))
     }
 
     /// Applies the entries at `positions`. With a `name`, what lies between them counts as lost.

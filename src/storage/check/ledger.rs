@@ -91,8 +91,8 @@ impl<'a> Ledger<'a> {
         let partition = &self.partitions[&key];
         let end_offset = partition.next_offset;
         self.note_gap(key, end_offset, partition.last_order);
-        if let Some((count, file)) = self.unknown_ends.get(key, partition.group) {
-            self.note(file, key, end_offset..end_offset + count, Fate::Unknown);
+        if let Some((safe_offset, file)) = self.unknown_ends.get(key, partition) {
+            self.note(file, key, end_offset..safe_offset, Fate::Unknown);
         }
     }
 

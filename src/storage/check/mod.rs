@@ -9,11 +9,10 @@ mod journal;
 mod ledger;
 mod repair;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 use self::contents::Contents;
@@ -21,7 +20,7 @@ use self::journal::UnknownEnds;
 use self::ledger::{Doubt, Ledger};
 use super::checkpoint::Checkpoint;
 use super::error::Result;
-use super::files::Files;
+use super::files::{FileContent, FileKind, Files};
 use super::format::Magic;
 use super::layout::{self, LAYOUT_FILE};
 use super::partition::Partition;
@@ -63,6 +62,17 @@ pub enum Fate {
     Unknown,
 }
 
+/// What [`Inspection::read`] could not visit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Missing {
+    /// Some records before the partition's known end are lost.
+    pub has_lost: bool,
+    /// There may have been records after that end.
+    pub has_unknown: bool,
+    /// No record that the partition ever had is at or after this offset.
+    pub end_offset: i64,
+}
+
 /// A data directory, as it would be after recovery.
 pub struct Inspection {
     files: Files,
@@ -81,7 +91,7 @@ struct Findings {
     doubts: Vec<Doubt>,
     unknown_ends: UnknownEnds,
     /// The files that a repair keeps a copy of.
-    originals: BTreeSet<String>,
+    originals: BTreeMap<String, FileKind>,
 }
 
 /// The outcome of [`Inspection::verify`].
@@ -107,11 +117,11 @@ impl Inspection {
             return Ok(None);
         }
         let mut findings = Findings::default();
-        findings.check_copies(&files, LAYOUT_FILE, Magic::LAYOUT).await?;
+        findings.check_copies(&files, LAYOUT_FILE, Magic::LAYOUT, FileKind::Layout).await?;
         let (mut checkpoints, mut segments) = (Vec::new(), Vec::new());
         for shard in shards {
             let name = shard.checkpoint.shard.checkpoint_name();
-            findings.check_copies(&files, &name, Magic::CHECKPOINT).await?;
+            findings.check_copies(&files, &name, Magic::CHECKPOINT, FileKind::Checkpoint).await?;
             let (checkpoint, unsealed) = findings.replay(shard).await?;
             checkpoints.push(checkpoint);
             segments.extend(unsealed);
@@ -126,6 +136,11 @@ impl Inspection {
         Ok(Some(Self { files, shard_count, state, segments, findings }))
     }
 
+    /// Starts at 1, and rises with each repair and each change of core count.
+    pub fn generation(&self) -> u64 {
+        self.state.shard.generation
+    }
+
     /// The partitions that have been written to.
     pub fn partitions(&self) -> impl Iterator<Item = (PartitionKey, LogGroup)> {
         self.state.partitions.iter().map(|(key, partition)| (*key, partition.group))
@@ -133,8 +148,9 @@ impl Inspection {
 
     /// Says that a partition exists. All that was ever written to it may be among what is lost.
     pub fn expect(&mut self, key: PartitionKey, group: LogGroup) {
-        if self.findings.unknown_ends.get(key, group).is_some() {
-            self.state.partitions.entry(key).or_insert_with(|| Partition::new(group));
+        let partition = Partition::new(group);
+        if self.findings.unknown_ends.get(key, &partition).is_some() {
+            self.state.partitions.entry(key).or_insert(partition);
         }
     }
 
@@ -143,9 +159,11 @@ impl Inspection {
         self.state.partitions.retain(|key, _| !is_deleted(key.topic));
     }
 
-    /// Visits a partition's intact batches in order. Returns how many records can be missing.
-    pub async fn read(&self, key: PartitionKey, mut visit: impl FnMut(Batch)) -> Result<u64> {
-        let Some(partition) = self.state.partitions.get(&key) else { return Ok(0) };
+    /// Visits a partition's intact batches in order.
+    pub async fn read(&self, key: PartitionKey, mut visit: impl FnMut(Batch)) -> Result<Missing> {
+        let Some(partition) = self.state.partitions.get(&key) else {
+            return Ok(Missing::default());
+        };
         let mut ledger = Ledger::new(&self.state.partitions, &self.findings);
         let may_hold = |segment: &&Segment| {
             segment.info.groups.contains(partition.group)
@@ -160,13 +178,13 @@ impl Inspection {
             }
         }
         ledger.close(key);
-        let missing = ledger.damage.iter().map(|damage| match damage {
-            Damage::Records { offsets, fate: Fate::Lost | Fate::Unknown, .. } => {
-                offsets.end.abs_diff(offsets.start)
-            }
-            _ => 0,
-        });
-        Ok(missing.sum())
+        let is_loss = |damage: &Damage| matches!(damage, Damage::Records { fate: Fate::Lost, .. });
+        let unknown = self.findings.unknown_ends.get(key, partition);
+        Ok(Missing {
+            has_lost: ledger.damage.iter().any(is_loss),
+            has_unknown: unknown.is_some(),
+            end_offset: unknown.map_or(partition.next_offset, |(end_offset, _)| end_offset),
+        })
     }
 
     /// Reads every segment.
@@ -179,7 +197,7 @@ impl Inspection {
         while let Some((segment, contents)) = examined.next().await {
             let contents = contents?;
             ledger.add(segment, &contents);
-            originals.extend(contents.is_damaged().then(|| segment.info.id.to_string()));
+            originals.extend(contents.is_damaged().then(|| file_of(segment)));
             replaced.extend(contents.is_to_be_replaced(segment).then_some(segment.info.id));
         }
         drop(examined);
@@ -201,7 +219,8 @@ impl Inspection {
     /// What a segment has of the live entries of one partition, or of all.
     async fn examine(&self, segment: &Segment, only: Option<PartitionKey>) -> Result<Contents> {
         // A task of its own, so that the read goes on while another segment is verified.
-        let read = runtime::start(read_file(self.files.clone(), segment.info.id.to_string()));
+        let (name, kind) = file_of(segment);
+        let read = runtime::start(read_file(self.files.clone(), name, kind));
         let start_offset = |key| {
             let partition = self.state.partitions.get(&key)?;
             let counts = only.is_none_or(|only| only == key)
@@ -209,30 +228,37 @@ impl Inspection {
                 && segment.info.order >= partition.first_order;
             counts.then_some(partition.start_offset)
         };
-        Ok(Contents::new(segment, read.await?, start_offset).await)
+        Ok(Contents::new(segment, read.await?.map(|file| file.bytes), start_offset).await)
     }
 }
 
 impl Findings {
-    async fn check_copies(&mut self, files: &Files, name: &str, magic: Magic) -> Result<()> {
-        if files.copies(name, magic).await?.iter().any(Result::is_err) {
+    async fn check_copies(
+        &mut self,
+        files: &Files,
+        name: &str,
+        magic: Magic,
+        kind: FileKind,
+    ) -> Result<()> {
+        if files.copies(name, magic, kind).await?.iter().any(Result::is_err) {
             let error = StorageError::damaged(name, "one of its two copies is not intact");
             self.damage.push(Damage::Structure(error));
-            self.originals.insert(name.to_owned());
+            self.originals.insert(name.to_owned(), kind);
         }
         Ok(())
     }
 
     /// A shard's state at the end of its journal, and the segments of that journal.
     async fn replay(&mut self, shard: ShardFiles) -> Result<(Checkpoint, Vec<Segment>)> {
+        let journal_file = |id: &SegmentId| (id.to_string(), FileKind::Journal);
         match rehearse(&shard.files, shard.checkpoint.clone(), &shard.journals).await {
             Ok((checkpoint, rehearsal)) => {
-                self.originals.extend(rehearsal.torn.iter().map(SegmentId::to_string));
+                self.originals.extend(rehearsal.torn.iter().map(journal_file));
                 Ok((checkpoint, rehearsal.segments))
             }
             Err(error) if error.is_damage() => {
                 self.damage.push(Damage::Structure(error));
-                self.originals.extend(shard.journals.iter().map(SegmentId::to_string));
+                self.originals.extend(shard.journals.iter().map(journal_file));
                 journal::salvage_journal(shard, self).await
             }
             Err(error) => Err(error),
@@ -240,10 +266,15 @@ impl Findings {
     }
 }
 
+fn file_of(segment: &Segment) -> (String, FileKind) {
+    let sealed = segment.summary().map(|s| FileKind::Sealed { file_bytes: s.file_bytes() });
+    (segment.info.id.to_string(), sealed.unwrap_or(FileKind::Journal))
+}
+
 /// `None` if the file is missing.
-async fn read_file(files: Files, name: String) -> Result<Option<Bytes>> {
+async fn read_file(files: Files, name: String, kind: FileKind) -> Result<Option<FileContent>> {
     match files.open(name).await {
         Err(StorageError::Damaged { .. }) => Ok(None),
-        file => file?.read_all().await.map(Some),
+        file => file?.read_all(kind).await.map(Some),
     }
 }

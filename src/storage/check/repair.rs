@@ -100,10 +100,12 @@ impl Verdict {
             let tally = self.tallies.get(key).copied().unwrap_or_default();
             partition.size_bytes = tally.size_bytes;
             partition.compacted_bytes = tally.compacted_bytes;
-            let unknown = findings.unknown_ends.get(*key, partition.group);
-            partition.next_offset += unknown.map_or(0, |(count, _)| count);
+            if let Some((end_offset, _)) = findings.unknown_ends.get(*key, partition) {
+                partition.next_offset = end_offset;
+            }
             let gap = partition.next_offset - tally.stored_offset.max(partition.start_offset);
             if gap > 0 {
+                // One is enough for any gap: readers pass over the offsets before it.
                 let batch =
                     Batch::placeholder(partition.next_offset, gap.try_into().unwrap_or(i32::MAX));
                 endings.insert(*key, batch.bytes().to_vec());
@@ -118,12 +120,12 @@ impl Inspection {
     /// then on a starting broker removes them. Returns each name with that of its copy.
     async fn keep_originals(&self) -> Result<Vec<(String, String)>> {
         let mut kept = Vec::new();
-        for name in &self.findings.originals {
-            let Some(content) = read_file(self.files.clone(), name.clone()).await? else {
+        for (name, kind) in &self.findings.originals {
+            let Some(content) = read_file(self.files.clone(), name.clone(), *kind).await? else {
                 continue;
             };
-            let mut blocks = aligned_buffer(content.len() + BLOCK_BYTES);
-            blocks.extend_from_slice(&content);
+            let mut blocks = aligned_buffer(content.bytes.len() + BLOCK_BYTES);
+            blocks.extend_from_slice(&content.bytes);
             pad_to_block(&mut blocks);
             let copy = format!("{name}.damaged-{}", self.state.shard.generation);
             self.files.replace(&copy, vec![blocks.freeze()]).await?;
