@@ -4,10 +4,9 @@
 mod common;
 
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant};
 
 use common::client::*;
-use common::{Server, two_cores};
+use common::{Server, eventually, two_cores};
 use serde_json::{Value, json};
 use streamflow::wire::ErrorCode;
 
@@ -22,15 +21,6 @@ fn run(server: &Server, command: &str) -> String {
     let output = server.cli(&Vec::from_iter(command.split(' '))).output().unwrap();
     assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !holds() {
-        assert!(Instant::now() < deadline, "never: {what}");
-        std::thread::sleep(Duration::from_millis(50));
-    }
 }
 
 fn disk_bytes(server: &Server) -> u64 {

@@ -12,7 +12,7 @@ use super::index::IndexEntry;
 use super::segment::Segment;
 use super::spans::Span;
 use super::{Log, PartitionKey, StorageError};
-use crate::record::Batch;
+use crate::record::{Batch, BatchHeader};
 use crate::runtime::{self, BLOCK_BYTES, Priority};
 
 /// Reading over a gap this small is cheaper than a second read.
@@ -90,16 +90,22 @@ pub(super) fn verified<'a>(
 
 impl Log {
     /// Plans to read from the batch that has `offset`, or the next, as far as fits in `bytes_max`.
-    /// With `at_least_one`, the first is taken however large it is.
+    /// With `at_least_one`, it reaches a record however large that makes it: some of Kafka's clients
+    /// ask again for ever if compaction has left them only batches with nothing from `offset` on.
     pub async fn plan(
         &self,
         key: PartitionKey,
         offset: i64,
         bytes_max: usize,
-        at_least_one: bool,
+        mut at_least_one: bool,
     ) -> Result<ReadPlan> {
         let mut plan = ReadPlan { offset, ..ReadPlan::default() };
         let Some(mut cursor) = self.cursor(key, offset) else { return Ok(plan) };
+        let compacted_offset = self.with_partition(key, |partition| partition.compacted_offset);
+        let may_be_hollow = |entry: &IndexEntry| {
+            entry.payload_bytes as usize == BatchHeader::BYTES
+                || (entry.base_offset < offset && Some(entry.base_offset) < compacted_offset)
+        };
         let mut entry_count = 0;
         while entry_count < PLAN_ENTRIES_MAX {
             let (segment, mut entries) = match cursor.next().await {
@@ -110,7 +116,8 @@ impl Log {
             };
             let fitting = entries.iter().take_while(|entry| {
                 let size_bytes = plan.size_bytes + entry.payload_bytes as usize;
-                let fits = size_bytes <= bytes_max || (at_least_one && plan.size_bytes == 0);
+                let fits = size_bytes <= bytes_max || at_least_one;
+                at_least_one &= may_be_hollow(entry);
                 plan.size_bytes = if fits { size_bytes } else { plan.size_bytes };
                 fits
             });
@@ -121,7 +128,7 @@ impl Log {
             if fitting > 0 {
                 plan.parts.push((segment, entries));
             }
-            if fitting < offered || plan.size_bytes >= bytes_max {
+            if fitting < offered || (plan.size_bytes >= bytes_max && !at_least_one) {
                 break;
             }
         }

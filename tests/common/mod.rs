@@ -7,7 +7,7 @@ pub mod kafka;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -30,6 +30,15 @@ pub fn streamflow() -> Command {
 /// A value for `--cores`: two, so that requests cross cores, unless there is only one.
 pub fn two_cores() -> &'static str {
     if std::thread::available_parallelism().unwrap().get() > 1 { "2" } else { "1" }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline, "never: {what}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }
 
 /// Waits for a broker to start, and returns its native and HTTP addresses. `None` if it exits.
