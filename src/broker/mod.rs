@@ -29,8 +29,10 @@ pub use controller::{NewTopic, TopicChange};
 pub use error::BrokerError;
 pub use fetch::{Fetch, FetchTarget, Fetched, FetchedPartition};
 pub use groups::{
-    Committer, GroupDescription, GroupError, GroupOffset, GroupState, JoinGroup, Joined,
-    MemberDescription, OffsetReset, TopicPartitions,
+    COMMIT_METADATA_BYTES_MAX, ClassicJoin, ClassicJoined, ClassicSync, ClassicSynced, Commit,
+    Committer, GroupDescription, GroupError, GroupListing, GroupOffset, GroupState, GroupView,
+    Identity, JoinGroup, Joined, MemberDescription, MemberView, OffsetReset, Profile,
+    TopicPartitions,
 };
 pub use handle::Broker;
 pub use route::{LooseRecord, RoutedOutcomes, RoutedRecords};

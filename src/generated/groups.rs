@@ -450,6 +450,8 @@ pub mod groups {
 
     impl<'a> Offset<'a> {
         pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
+        pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 6;
+        pub const VT_METADATA: ::flatbuffers::VOffsetT = 8;
 
         #[inline]
         pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -463,10 +465,14 @@ pub mod groups {
             A: ::flatbuffers::Allocator + 'bldr,
         >(
             _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-            args: &'args OffsetArgs,
+            args: &'args OffsetArgs<'args>,
         ) -> ::flatbuffers::WIPOffset<Offset<'bldr>> {
             let mut builder = OffsetBuilder::new(_fbb);
             builder.add_offset(args.offset);
+            if let Some(x) = args.metadata {
+                builder.add_metadata(x);
+            }
+            builder.add_leader_epoch(args.leader_epoch);
             builder.finish()
         }
 
@@ -477,6 +483,22 @@ pub mod groups {
             // which contains a valid value in this slot
             unsafe { self._tab.get::<i64>(Offset::VT_OFFSET, Some(0)).unwrap() }
         }
+        #[inline]
+        pub fn leader_epoch(&self) -> i32 {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe { self._tab.get::<i32>(Offset::VT_LEADER_EPOCH, Some(-1)).unwrap() }
+        }
+        #[inline]
+        pub fn metadata(&self) -> Option<&'a str> {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Offset::VT_METADATA, None)
+            }
+        }
     }
 
     impl ::flatbuffers::Verifiable for Offset<'_> {
@@ -485,17 +507,27 @@ pub mod groups {
             v: &mut ::flatbuffers::Verifier,
             pos: usize,
         ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-            v.visit_table(pos)?.visit_field::<i64>("offset", Self::VT_OFFSET, false)?.finish();
+            v.visit_table(pos)?
+                .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
+                .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                    "metadata",
+                    Self::VT_METADATA,
+                    false,
+                )?
+                .finish();
             Ok(())
         }
     }
-    pub struct OffsetArgs {
+    pub struct OffsetArgs<'a> {
         pub offset: i64,
+        pub leader_epoch: i32,
+        pub metadata: Option<::flatbuffers::WIPOffset<&'a str>>,
     }
-    impl<'a> Default for OffsetArgs {
+    impl<'a> Default for OffsetArgs<'a> {
         #[inline]
         fn default() -> Self {
-            OffsetArgs { offset: 0 }
+            OffsetArgs { offset: 0, leader_epoch: -1, metadata: None }
         }
     }
 
@@ -507,6 +539,15 @@ pub mod groups {
         #[inline]
         pub fn add_offset(&mut self, offset: i64) {
             self.fbb_.push_slot::<i64>(Offset::VT_OFFSET, offset, 0);
+        }
+        #[inline]
+        pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
+            self.fbb_.push_slot::<i32>(Offset::VT_LEADER_EPOCH, leader_epoch, -1);
+        }
+        #[inline]
+        pub fn add_metadata(&mut self, metadata: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_
+                .push_slot_always::<::flatbuffers::WIPOffset<_>>(Offset::VT_METADATA, metadata);
         }
         #[inline]
         pub fn new(
@@ -526,6 +567,652 @@ pub mod groups {
         fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
             let mut ds = f.debug_struct("Offset");
             ds.field("offset", &self.offset());
+            ds.field("leader_epoch", &self.leader_epoch());
+            ds.field("metadata", &self.metadata());
+            ds.finish()
+        }
+    }
+    pub enum ClassicGroupOffset {}
+    #[derive(Copy, Clone, PartialEq)]
+
+    pub struct ClassicGroup<'a> {
+        pub _tab: ::flatbuffers::Table<'a>,
+    }
+
+    impl<'a> ::flatbuffers::Follow<'a> for ClassicGroup<'a> {
+        type Inner = ClassicGroup<'a>;
+        #[inline]
+        unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+            Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+        }
+    }
+
+    impl<'a> ClassicGroup<'a> {
+        pub const VT_GENERATION: ::flatbuffers::VOffsetT = 4;
+        pub const VT_IS_STABLE: ::flatbuffers::VOffsetT = 6;
+        pub const VT_PROTOCOL_TYPE: ::flatbuffers::VOffsetT = 8;
+        pub const VT_PROTOCOL: ::flatbuffers::VOffsetT = 10;
+        pub const VT_LEADER: ::flatbuffers::VOffsetT = 12;
+
+        #[inline]
+        pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+            ClassicGroup { _tab: table }
+        }
+        #[allow(unused_mut)]
+        pub fn create<
+            'bldr: 'args,
+            'args: 'mut_bldr,
+            'mut_bldr,
+            A: ::flatbuffers::Allocator + 'bldr,
+        >(
+            _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+            args: &'args ClassicGroupArgs<'args>,
+        ) -> ::flatbuffers::WIPOffset<ClassicGroup<'bldr>> {
+            let mut builder = ClassicGroupBuilder::new(_fbb);
+            if let Some(x) = args.leader {
+                builder.add_leader(x);
+            }
+            if let Some(x) = args.protocol {
+                builder.add_protocol(x);
+            }
+            if let Some(x) = args.protocol_type {
+                builder.add_protocol_type(x);
+            }
+            builder.add_generation(args.generation);
+            builder.add_is_stable(args.is_stable);
+            builder.finish()
+        }
+
+        #[inline]
+        pub fn generation(&self) -> i32 {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe { self._tab.get::<i32>(ClassicGroup::VT_GENERATION, Some(0)).unwrap() }
+        }
+        #[inline]
+        pub fn is_stable(&self) -> bool {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe { self._tab.get::<bool>(ClassicGroup::VT_IS_STABLE, Some(false)).unwrap() }
+        }
+        #[inline]
+        pub fn protocol_type(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(
+                        ClassicGroup::VT_PROTOCOL_TYPE,
+                        None,
+                    )
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn protocol(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(ClassicGroup::VT_PROTOCOL, None)
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn leader(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(ClassicGroup::VT_LEADER, None)
+                    .unwrap()
+            }
+        }
+    }
+
+    impl ::flatbuffers::Verifiable for ClassicGroup<'_> {
+        #[inline]
+        fn run_verifier(
+            v: &mut ::flatbuffers::Verifier,
+            pos: usize,
+        ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+            v.visit_table(pos)?
+                .visit_field::<i32>("generation", Self::VT_GENERATION, false)?
+                .visit_field::<bool>("is_stable", Self::VT_IS_STABLE, false)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                    "protocol_type",
+                    Self::VT_PROTOCOL_TYPE,
+                    true,
+                )?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                    "protocol",
+                    Self::VT_PROTOCOL,
+                    true,
+                )?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                    "leader",
+                    Self::VT_LEADER,
+                    true,
+                )?
+                .finish();
+            Ok(())
+        }
+    }
+    pub struct ClassicGroupArgs<'a> {
+        pub generation: i32,
+        pub is_stable: bool,
+        pub protocol_type: Option<::flatbuffers::WIPOffset<&'a str>>,
+        pub protocol: Option<::flatbuffers::WIPOffset<&'a str>>,
+        pub leader: Option<::flatbuffers::WIPOffset<&'a str>>,
+    }
+    impl<'a> Default for ClassicGroupArgs<'a> {
+        #[inline]
+        fn default() -> Self {
+            ClassicGroupArgs {
+                generation: 0,
+                is_stable: false,
+                protocol_type: None, // required field
+                protocol: None,      // required field
+                leader: None,        // required field
+            }
+        }
+    }
+
+    pub struct ClassicGroupBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+        fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+        start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+    }
+    impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClassicGroupBuilder<'a, 'b, A> {
+        #[inline]
+        pub fn add_generation(&mut self, generation: i32) {
+            self.fbb_.push_slot::<i32>(ClassicGroup::VT_GENERATION, generation, 0);
+        }
+        #[inline]
+        pub fn add_is_stable(&mut self, is_stable: bool) {
+            self.fbb_.push_slot::<bool>(ClassicGroup::VT_IS_STABLE, is_stable, false);
+        }
+        #[inline]
+        pub fn add_protocol_type(&mut self, protocol_type: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+                ClassicGroup::VT_PROTOCOL_TYPE,
+                protocol_type,
+            );
+        }
+        #[inline]
+        pub fn add_protocol(&mut self, protocol: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+                ClassicGroup::VT_PROTOCOL,
+                protocol,
+            );
+        }
+        #[inline]
+        pub fn add_leader(&mut self, leader: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_
+                .push_slot_always::<::flatbuffers::WIPOffset<_>>(ClassicGroup::VT_LEADER, leader);
+        }
+        #[inline]
+        pub fn new(
+            _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+        ) -> ClassicGroupBuilder<'a, 'b, A> {
+            let start = _fbb.start_table();
+            ClassicGroupBuilder { fbb_: _fbb, start_: start }
+        }
+        #[inline]
+        pub fn finish(self) -> ::flatbuffers::WIPOffset<ClassicGroup<'a>> {
+            let o = self.fbb_.end_table(self.start_);
+            self.fbb_.required(o, ClassicGroup::VT_PROTOCOL_TYPE, "protocol_type");
+            self.fbb_.required(o, ClassicGroup::VT_PROTOCOL, "protocol");
+            self.fbb_.required(o, ClassicGroup::VT_LEADER, "leader");
+            ::flatbuffers::WIPOffset::new(o.value())
+        }
+    }
+
+    impl ::core::fmt::Debug for ClassicGroup<'_> {
+        fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+            let mut ds = f.debug_struct("ClassicGroup");
+            ds.field("generation", &self.generation());
+            ds.field("is_stable", &self.is_stable());
+            ds.field("protocol_type", &self.protocol_type());
+            ds.field("protocol", &self.protocol());
+            ds.field("leader", &self.leader());
+            ds.finish()
+        }
+    }
+    pub enum ProtocolOffset {}
+    #[derive(Copy, Clone, PartialEq)]
+
+    pub struct Protocol<'a> {
+        pub _tab: ::flatbuffers::Table<'a>,
+    }
+
+    impl<'a> ::flatbuffers::Follow<'a> for Protocol<'a> {
+        type Inner = Protocol<'a>;
+        #[inline]
+        unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+            Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+        }
+    }
+
+    impl<'a> Protocol<'a> {
+        pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+        pub const VT_PAYLOAD: ::flatbuffers::VOffsetT = 6;
+
+        #[inline]
+        pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+            Protocol { _tab: table }
+        }
+        #[allow(unused_mut)]
+        pub fn create<
+            'bldr: 'args,
+            'args: 'mut_bldr,
+            'mut_bldr,
+            A: ::flatbuffers::Allocator + 'bldr,
+        >(
+            _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+            args: &'args ProtocolArgs<'args>,
+        ) -> ::flatbuffers::WIPOffset<Protocol<'bldr>> {
+            let mut builder = ProtocolBuilder::new(_fbb);
+            if let Some(x) = args.payload {
+                builder.add_payload(x);
+            }
+            if let Some(x) = args.name {
+                builder.add_name(x);
+            }
+            builder.finish()
+        }
+
+        #[inline]
+        pub fn name(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(Protocol::VT_NAME, None)
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn payload(&self) -> ::flatbuffers::Vector<'a, u8> {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                        Protocol::VT_PAYLOAD,
+                        None,
+                    )
+                    .unwrap()
+            }
+        }
+    }
+
+    impl ::flatbuffers::Verifiable for Protocol<'_> {
+        #[inline]
+        fn run_verifier(
+            v: &mut ::flatbuffers::Verifier,
+            pos: usize,
+        ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+            v.visit_table(pos)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                    "payload",
+                    Self::VT_PAYLOAD,
+                    true,
+                )?
+                .finish();
+            Ok(())
+        }
+    }
+    pub struct ProtocolArgs<'a> {
+        pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+        pub payload: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    }
+    impl<'a> Default for ProtocolArgs<'a> {
+        #[inline]
+        fn default() -> Self {
+            ProtocolArgs {
+                name: None,    // required field
+                payload: None, // required field
+            }
+        }
+    }
+
+    pub struct ProtocolBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+        fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+        start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+    }
+    impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProtocolBuilder<'a, 'b, A> {
+        #[inline]
+        pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Protocol::VT_NAME, name);
+        }
+        #[inline]
+        pub fn add_payload(
+            &mut self,
+            payload: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+        ) {
+            self.fbb_
+                .push_slot_always::<::flatbuffers::WIPOffset<_>>(Protocol::VT_PAYLOAD, payload);
+        }
+        #[inline]
+        pub fn new(
+            _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+        ) -> ProtocolBuilder<'a, 'b, A> {
+            let start = _fbb.start_table();
+            ProtocolBuilder { fbb_: _fbb, start_: start }
+        }
+        #[inline]
+        pub fn finish(self) -> ::flatbuffers::WIPOffset<Protocol<'a>> {
+            let o = self.fbb_.end_table(self.start_);
+            self.fbb_.required(o, Protocol::VT_NAME, "name");
+            self.fbb_.required(o, Protocol::VT_PAYLOAD, "payload");
+            ::flatbuffers::WIPOffset::new(o.value())
+        }
+    }
+
+    impl ::core::fmt::Debug for Protocol<'_> {
+        fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+            let mut ds = f.debug_struct("Protocol");
+            ds.field("name", &self.name());
+            ds.field("payload", &self.payload());
+            ds.finish()
+        }
+    }
+    pub enum ClassicMemberOffset {}
+    #[derive(Copy, Clone, PartialEq)]
+
+    pub struct ClassicMember<'a> {
+        pub _tab: ::flatbuffers::Table<'a>,
+    }
+
+    impl<'a> ::flatbuffers::Follow<'a> for ClassicMember<'a> {
+        type Inner = ClassicMember<'a>;
+        #[inline]
+        unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+            Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+        }
+    }
+
+    impl<'a> ClassicMember<'a> {
+        pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+        pub const VT_CLIENT_ID: ::flatbuffers::VOffsetT = 6;
+        pub const VT_CLIENT_HOST: ::flatbuffers::VOffsetT = 8;
+        pub const VT_SESSION_TIMEOUT_MS: ::flatbuffers::VOffsetT = 10;
+        pub const VT_REBALANCE_TIMEOUT_MS: ::flatbuffers::VOffsetT = 12;
+        pub const VT_PROTOCOLS: ::flatbuffers::VOffsetT = 14;
+        pub const VT_ASSIGNMENT: ::flatbuffers::VOffsetT = 16;
+
+        #[inline]
+        pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+            ClassicMember { _tab: table }
+        }
+        #[allow(unused_mut)]
+        pub fn create<
+            'bldr: 'args,
+            'args: 'mut_bldr,
+            'mut_bldr,
+            A: ::flatbuffers::Allocator + 'bldr,
+        >(
+            _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+            args: &'args ClassicMemberArgs<'args>,
+        ) -> ::flatbuffers::WIPOffset<ClassicMember<'bldr>> {
+            let mut builder = ClassicMemberBuilder::new(_fbb);
+            if let Some(x) = args.assignment {
+                builder.add_assignment(x);
+            }
+            if let Some(x) = args.protocols {
+                builder.add_protocols(x);
+            }
+            builder.add_rebalance_timeout_ms(args.rebalance_timeout_ms);
+            builder.add_session_timeout_ms(args.session_timeout_ms);
+            if let Some(x) = args.client_host {
+                builder.add_client_host(x);
+            }
+            if let Some(x) = args.client_id {
+                builder.add_client_id(x);
+            }
+            if let Some(x) = args.id {
+                builder.add_id(x);
+            }
+            builder.finish()
+        }
+
+        #[inline]
+        pub fn id(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(ClassicMember::VT_ID, None)
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn client_id(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(ClassicMember::VT_CLIENT_ID, None)
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn client_host(&self) -> &'a str {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<&str>>(
+                        ClassicMember::VT_CLIENT_HOST,
+                        None,
+                    )
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn session_timeout_ms(&self) -> u32 {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe { self._tab.get::<u32>(ClassicMember::VT_SESSION_TIMEOUT_MS, Some(0)).unwrap() }
+        }
+        #[inline]
+        pub fn rebalance_timeout_ms(&self) -> u32 {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab.get::<u32>(ClassicMember::VT_REBALANCE_TIMEOUT_MS, Some(0)).unwrap()
+            }
+        }
+        #[inline]
+        pub fn protocols(
+            &self,
+        ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Protocol<'a>>> {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<
+                        ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Protocol>>,
+                    >>(ClassicMember::VT_PROTOCOLS, None)
+                    .unwrap()
+            }
+        }
+        #[inline]
+        pub fn assignment(&self) -> ::flatbuffers::Vector<'a, u8> {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe {
+                self._tab
+                    .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                        ClassicMember::VT_ASSIGNMENT,
+                        None,
+                    )
+                    .unwrap()
+            }
+        }
+    }
+
+    impl ::flatbuffers::Verifiable for ClassicMember<'_> {
+        #[inline]
+        fn run_verifier(
+            v: &mut ::flatbuffers::Verifier,
+            pos: usize,
+        ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+            v.visit_table(pos)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id", Self::VT_ID, true)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                    "client_id",
+                    Self::VT_CLIENT_ID,
+                    true,
+                )?
+                .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                    "client_host",
+                    Self::VT_CLIENT_HOST,
+                    true,
+                )?
+                .visit_field::<u32>("session_timeout_ms", Self::VT_SESSION_TIMEOUT_MS, false)?
+                .visit_field::<u32>("rebalance_timeout_ms", Self::VT_REBALANCE_TIMEOUT_MS, false)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<
+                    ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Protocol>>,
+                >>("protocols", Self::VT_PROTOCOLS, true)?
+                .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                    "assignment",
+                    Self::VT_ASSIGNMENT,
+                    true,
+                )?
+                .finish();
+            Ok(())
+        }
+    }
+    pub struct ClassicMemberArgs<'a> {
+        pub id: Option<::flatbuffers::WIPOffset<&'a str>>,
+        pub client_id: Option<::flatbuffers::WIPOffset<&'a str>>,
+        pub client_host: Option<::flatbuffers::WIPOffset<&'a str>>,
+        pub session_timeout_ms: u32,
+        pub rebalance_timeout_ms: u32,
+        pub protocols: Option<
+            ::flatbuffers::WIPOffset<
+                ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Protocol<'a>>>,
+            >,
+        >,
+        pub assignment: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    }
+    impl<'a> Default for ClassicMemberArgs<'a> {
+        #[inline]
+        fn default() -> Self {
+            ClassicMemberArgs {
+                id: None,          // required field
+                client_id: None,   // required field
+                client_host: None, // required field
+                session_timeout_ms: 0,
+                rebalance_timeout_ms: 0,
+                protocols: None,  // required field
+                assignment: None, // required field
+            }
+        }
+    }
+
+    pub struct ClassicMemberBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+        fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+        start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+    }
+    impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClassicMemberBuilder<'a, 'b, A> {
+        #[inline]
+        pub fn add_id(&mut self, id: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ClassicMember::VT_ID, id);
+        }
+        #[inline]
+        pub fn add_client_id(&mut self, client_id: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+                ClassicMember::VT_CLIENT_ID,
+                client_id,
+            );
+        }
+        #[inline]
+        pub fn add_client_host(&mut self, client_host: ::flatbuffers::WIPOffset<&'b str>) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+                ClassicMember::VT_CLIENT_HOST,
+                client_host,
+            );
+        }
+        #[inline]
+        pub fn add_session_timeout_ms(&mut self, session_timeout_ms: u32) {
+            self.fbb_.push_slot::<u32>(ClassicMember::VT_SESSION_TIMEOUT_MS, session_timeout_ms, 0);
+        }
+        #[inline]
+        pub fn add_rebalance_timeout_ms(&mut self, rebalance_timeout_ms: u32) {
+            self.fbb_.push_slot::<u32>(
+                ClassicMember::VT_REBALANCE_TIMEOUT_MS,
+                rebalance_timeout_ms,
+                0,
+            );
+        }
+        #[inline]
+        pub fn add_protocols(
+            &mut self,
+            protocols: ::flatbuffers::WIPOffset<
+                ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<Protocol<'b>>>,
+            >,
+        ) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+                ClassicMember::VT_PROTOCOLS,
+                protocols,
+            );
+        }
+        #[inline]
+        pub fn add_assignment(
+            &mut self,
+            assignment: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+        ) {
+            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+                ClassicMember::VT_ASSIGNMENT,
+                assignment,
+            );
+        }
+        #[inline]
+        pub fn new(
+            _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+        ) -> ClassicMemberBuilder<'a, 'b, A> {
+            let start = _fbb.start_table();
+            ClassicMemberBuilder { fbb_: _fbb, start_: start }
+        }
+        #[inline]
+        pub fn finish(self) -> ::flatbuffers::WIPOffset<ClassicMember<'a>> {
+            let o = self.fbb_.end_table(self.start_);
+            self.fbb_.required(o, ClassicMember::VT_ID, "id");
+            self.fbb_.required(o, ClassicMember::VT_CLIENT_ID, "client_id");
+            self.fbb_.required(o, ClassicMember::VT_CLIENT_HOST, "client_host");
+            self.fbb_.required(o, ClassicMember::VT_PROTOCOLS, "protocols");
+            self.fbb_.required(o, ClassicMember::VT_ASSIGNMENT, "assignment");
+            ::flatbuffers::WIPOffset::new(o.value())
+        }
+    }
+
+    impl ::core::fmt::Debug for ClassicMember<'_> {
+        fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+            let mut ds = f.debug_struct("ClassicMember");
+            ds.field("id", &self.id());
+            ds.field("client_id", &self.client_id());
+            ds.field("client_host", &self.client_host());
+            ds.field("session_timeout_ms", &self.session_timeout_ms());
+            ds.field("rebalance_timeout_ms", &self.rebalance_timeout_ms());
+            ds.field("protocols", &self.protocols());
+            ds.field("assignment", &self.assignment());
             ds.finish()
         }
     }

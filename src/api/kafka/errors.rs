@@ -80,8 +80,35 @@ fn batch_code(error: &InvalidBatch) -> Code {
 }
 
 fn group_code(error: &GroupError) -> Code {
+    use GroupError::*;
     match error {
-        GroupError::InvalidId(_) => Code::InvalidGroupId,
-        _ => Code::InvalidRequest,
+        InvalidId(_) | IdTooLong => Code::InvalidGroupId,
+        InvalidRequest(_) | MixedSubscriptions => Code::InvalidRequest,
+        InvalidSessionTimeout => Code::InvalidSessionTimeout,
+        UnknownGroup(_) => Code::GroupIdNotFound,
+        UnknownMember | NotOwner => Code::UnknownMemberId,
+        Rejoin => Code::RebalanceInProgress,
+        NotEmpty(_) => Code::NonEmptyGroup,
+        Full => Code::CoordinatorNotAvailable,
+        OtherProtocol(_) | NoCommonProtocol => Code::InconsistentGroupProtocol,
+        ConfirmId(_) => Code::MemberIdRequired,
+        WrongGeneration => Code::IllegalGeneration,
+        Fenced => Code::FencedInstanceId,
+        TooManyMembers => Code::GroupMaxSizeReached,
+        MetadataTooLarge => Code::OffsetMetadataTooLarge,
+        Subscribed => Code::GroupSubscribedToTopic,
+    }
+}
+
+/// The code of a coordinator's outcome. A client that is told that this node is not the
+/// coordinator looks for it and tries again, which it does after no storage error.
+pub(super) fn coordinator_code<T>(outcome: &Result<T, impl Clone + Into<Failure>>) -> i16 {
+    use BrokerError::*;
+    match outcome.as_ref().map_err(|error| error.clone().into()) {
+        Ok(_) => 0,
+        Err(Failure::Broker(ShuttingDown | StorageFull | Storage(_) | DamagedRecords { .. })) => {
+            Code::NotCoordinator.code()
+        }
+        Err(failure) => failure.code(),
     }
 }

@@ -8,6 +8,9 @@ mod cluster;
 mod configs;
 mod errors;
 mod fetch;
+mod group_admin;
+mod groups;
+mod offsets;
 mod partitions;
 mod produce;
 mod topics;
@@ -80,7 +83,15 @@ apis! {
     Fetch 4..=18 => fetch,
     ListOffsets 1..=6 => list_offsets,
     Metadata 0..=13 => metadata,
+    OffsetCommit 2..=9 => offset_commit,
+    OffsetFetch 1..=9 => offset_fetch,
     FindCoordinator 0..=6 => find_coordinator,
+    JoinGroup 0..=9 => join_group,
+    Heartbeat 0..=4 => heartbeat,
+    LeaveGroup 0..=5 => leave_group,
+    SyncGroup 0..=5 => sync_group,
+    DescribeGroups 0..=6 => describe_groups,
+    ListGroups 0..=5 => list_groups,
     ApiVersions 0..=4 => api_versions,
     CreateTopics 2..=7 => create_topics,
     DeleteTopics 1..=6 => delete_topics,
@@ -91,7 +102,9 @@ apis! {
     AlterConfigs 0..=2 => alter_configs,
     DescribeLogDirs 1..=4 => describe_log_dirs,
     CreatePartitions 0..=3 => create_partitions,
+    DeleteGroups 0..=2 => delete_groups,
     IncrementalAlterConfigs 0..=1 => incremental_alter_configs,
+    OffsetDelete 0..=0 => offset_delete,
     DescribeCluster 0..=2 => describe_cluster,
 }
 

@@ -108,6 +108,7 @@ impl<'a> Details<'a> {
             state: match group.state {
                 GroupState::Empty => "EMPTY",
                 GroupState::Rebalancing => "PREPARING_REBALANCE",
+                GroupState::Assigning => "COMPLETING_REBALANCE",
                 GroupState::Stable => "STABLE",
             },
             member_count: group.members.len(),

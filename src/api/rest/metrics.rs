@@ -65,8 +65,8 @@ async fn with_groups(api: &Api, mut text: String) -> Result<Bytes> {
 }
 
 fn lag_lines(group: &GroupDescription) -> impl Iterator<Item = String> {
-    // An id has no line breaks, and a topic's name nothing at all to escape.
-    let id = group.id.replace('\\', r"\\").replace('"', r#"\""#);
+    // A topic's name has nothing to escape.
+    let id = group.id.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
     group.offsets.chunk_by(|left, right| left.topic.id == right.topic.id).map(move |offsets| {
         let lag: i64 = offsets.iter().map(GroupOffset::lag).sum();
         format!("{LAG}{{group=\"{id}\",topic=\"{}\"}} {lag}.0\n", offsets[0].topic.name)

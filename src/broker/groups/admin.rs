@@ -4,12 +4,16 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::coordinator::Visit;
+use super::classic::Classic;
+use super::group::Visit;
 use super::requests::{TopicPartitions, by_topic};
-use super::{GroupError, GroupState};
+use super::{GroupError, GroupState, check_id, consumer_protocol};
 use crate::broker::error::Result;
 use crate::broker::shard::Shard;
-use crate::broker::{Broker, BrokerError, OffsetQuery, PartitionRef, PartitionStatus, Topic};
+use crate::broker::{
+    Broker, BrokerError, Catalog, OffsetQuery, PartitionRef, PartitionStatus, Topic,
+};
+use crate::storage::PartitionKey;
 
 /// A group at one moment.
 #[derive(Clone, Debug)]
@@ -126,23 +130,24 @@ impl Broker {
                 vec![offset; partitions.len()]
             }
         };
+        let owned_id = id.to_owned();
         self.visit_group(id, move |visit| {
-            check_empty(visit)?;
-            if visit.is_full
-                && partitions.iter().any(|partition| !visit.offsets().contains_key(&partition.key))
-            {
-                return Err(GroupError::Full.into());
+            // Only Kafka's clients can create a group that native ones could not name.
+            if check_exists(&owned_id, visit).is_err() {
+                check_id("group", &owned_id)?;
             }
+            check_empty(visit)?;
+            visit.check_room_for(partitions.iter().map(|partition| partition.key))?;
             partitions
                 .iter()
                 .zip(&offsets)
-                .try_for_each(|(partition, &offset)| visit.commit(partition.key, offset))?;
+                .try_for_each(|(partition, &offset)| visit.commit(partition.key, offset.into()))?;
             Ok(offsets)
         })
         .await
     }
 
-    async fn map_groups<T: Send + 'static>(
+    pub(super) async fn map_groups<T: Send + 'static>(
         &self,
         map: fn(&Arc<str>, &Visit<'_>) -> T,
     ) -> Result<Vec<T>> {
@@ -166,13 +171,13 @@ impl Broker {
     }
 }
 
-fn check_exists(id: &str, visit: &Visit<'_>) -> Result<(), GroupError> {
-    let exists = !visit.membership.members().is_empty() || !visit.offsets().is_empty();
+pub(super) fn check_exists(id: &str, visit: &Visit<'_>) -> Result<(), GroupError> {
+    let exists = visit.member_count() > 0 || !visit.offsets().is_empty();
     exists.then_some(()).ok_or_else(|| GroupError::UnknownGroup(id.to_owned()))
 }
 
 fn check_empty(visit: &Visit<'_>) -> Result<(), GroupError> {
-    match visit.membership.members().len() {
+    match visit.member_count() {
         0 => Ok(()),
         count => Err(GroupError::NotEmpty(count)),
     }
@@ -180,26 +185,48 @@ fn check_empty(visit: &Visit<'_>) -> Result<(), GroupError> {
 
 /// All but the partitions' extents, which other shards know.
 fn describe(id: &Arc<str>, visit: &Visit<'_>) -> GroupDescription {
-    let members = visit.membership.members();
-    let held = members.values().flat_map(|member| &member.held);
+    let (generation, members): (_, Vec<_>) = match visit.classic() {
+        Some(classic) => (classic.summary().generation, assigned(classic, visit.catalog)),
+        None => {
+            let members = visit.membership.members().iter();
+            (visit.membership.generation, members.map(|(id, it)| (id, it.held.clone())).collect())
+        }
+    };
+    let held = members.iter().flat_map(|(_, held)| held);
     let offsets =
         held.chain(visit.offsets().keys()).collect::<BTreeSet<_>>().into_iter().filter_map(|key| {
             Some(GroupOffset {
                 topic: visit.catalog.topic_by_id(key.topic)?.clone(),
                 partition: key.partition,
-                committed: visit.offsets().get(key).copied(),
+                committed: visit.offset(*key),
                 status: PartitionStatus::default(),
             })
         });
-    let members = members.iter().map(|(id, member)| MemberDescription {
-        id: id.clone(),
-        topics: by_topic(visit.catalog, &member.held, |_| ()),
+    let members = members.iter().map(|(id, held)| MemberDescription {
+        id: Arc::clone(id),
+        topics: by_topic(visit.catalog, held, |_| ()),
     });
     GroupDescription {
         id: id.clone(),
-        state: visit.membership.state(),
-        generation: visit.membership.generation,
+        state: visit.state(),
+        generation,
         members: members.collect(),
         offsets: offsets.collect(),
     }
+}
+
+/// Each member with the partitions that its leader last gave it, if it is a consumer.
+fn assigned<'a>(classic: &'a Classic, catalog: &Catalog) -> Vec<(&'a Arc<str>, Vec<PartitionKey>)> {
+    let is_consumer = *classic.summary().protocol_type == *consumer_protocol::PROTOCOL_TYPE;
+    let members = classic.members().iter().map(|(id, member)| {
+        let topics = consumer_protocol::read_assignment(&member.assignment).filter(|_| is_consumer);
+        let mut keys = BTreeSet::new();
+        for (name, numbers) in topics.unwrap_or_default() {
+            let Ok(topic) = catalog.topic(name) else { continue };
+            let known = numbers.into_iter().filter(|&number| number < topic.partition_count);
+            keys.extend(known.map(|partition| PartitionKey { topic: topic.id, partition }));
+        }
+        (id, Vec::from_iter(keys))
+    });
+    members.collect()
 }

@@ -9,16 +9,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, oneshot};
 
-use super::GroupError;
-use super::membership::{Lookup, Membership};
-use super::records::{self, Changes, StoredGroup};
+use super::group::{Group, Room, Visit};
+use super::records::{self, Changes};
+use super::{GroupError, NAME_BYTES_MAX};
 use crate::broker::error::Result;
 use crate::broker::shard::Shard;
-use crate::broker::{Broker, Catalog, PartitionRef};
+use crate::broker::{Broker, BrokerError, PartitionRef};
 use crate::runtime;
-use crate::storage::{LogGroup, PartitionKey, Sequence, StorageError};
+use crate::storage::{LogGroup, Sequence, StorageError};
 
 const GROUPS_TOPIC: u32 = 1;
 const LOG_COUNT: u32 = 64;
@@ -28,7 +28,8 @@ pub(in crate::broker) const GROUP_LOGS: (u32, u32) = (GROUPS_TOPIC, LOG_COUNT);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const GROUPS_PER_YIELD: usize = 256;
 
-type Groups = RefCell<BTreeMap<Arc<str>, Group>>;
+type Later<T> = oneshot::Receiver<Result<T, GroupError>>;
+type Groups = RefCell<BTreeMap<Arc<str>, Box<Entry>>>;
 
 pub(in crate::broker) struct Coordinator {
     /// By partition of the groups' topic. Only those on this shard are ever loaded.
@@ -42,72 +43,17 @@ impl Default for Coordinator {
     }
 }
 
-#[derive(Default)]
-struct Group {
-    membership: Membership,
-    offsets: BTreeMap<PartitionKey, i64>,
-    stored_generation: Option<i32>,
+struct Entry {
+    group: Group,
     last_change: Option<Sequence>,
-    /// The version of the catalog that the group was last compared with.
-    catalog_version: u64,
-    size_bytes: usize,
+    /// When a task will visit the group for its waiting requests. Dropping this ends the task.
+    alarm: Option<(Duration, oneshot::Sender<()>)>,
 }
 
-impl Group {
-    fn exists(&self) -> bool {
-        !self.membership.members().is_empty() || !self.offsets.is_empty()
+impl Entry {
+    fn new(group: Group) -> Box<Self> {
+        Box::new(Self { group, last_change: None, alarm: None })
     }
-
-    fn measure(&self) -> usize {
-        if self.exists() {
-            1024 + self.membership.size_bytes() + 32 * self.offsets.len()
-        } else {
-            0
-        }
-    }
-}
-
-/// One request's access to a group, which is empty if it does not exist.
-pub(super) struct Visit<'a> {
-    pub(super) membership: &'a mut Membership,
-    offsets: &'a mut BTreeMap<PartitionKey, i64>,
-    changes: Changes,
-    pub(super) catalog: &'a Catalog,
-    pub(super) now: Duration,
-    /// The shard's groups have used up their memory, so this one must not grow.
-    pub(super) is_full: bool,
-}
-
-impl Visit<'_> {
-    pub(super) fn offsets(&self) -> &BTreeMap<PartitionKey, i64> {
-        self.offsets
-    }
-
-    pub(super) fn commit(&mut self, key: PartitionKey, offset: i64) -> Result<(), GroupError> {
-        if self.is_full && !self.offsets.contains_key(&key) {
-            return Err(GroupError::Full);
-        }
-        if self.offsets.insert(key, offset) != Some(offset) {
-            self.changes.offset(key, Some(offset));
-        }
-        Ok(())
-    }
-
-    pub(super) fn delete_offsets(&mut self, matches: impl Fn(PartitionKey) -> bool) {
-        for (key, _) in self.offsets.extract_if(.., |key, _| matches(*key)) {
-            self.changes.offset(key, None);
-        }
-    }
-}
-
-pub(super) fn lookup(catalog: &Catalog) -> impl Lookup {
-    |name: &str| catalog.topic(name).ok().map(|topic| (topic.id, topic.partition_count))
-}
-
-pub(super) fn check_id(kind: &'static str, id: &str) -> Result<Arc<str>, GroupError> {
-    let is_valid =
-        !matches!(id, "" | "." | "..") && id.len() <= 255 && !id.contains(char::is_control);
-    is_valid.then(|| id.into()).ok_or(GroupError::InvalidId(kind))
 }
 
 const fn log(partition: u32) -> PartitionRef {
@@ -125,19 +71,49 @@ impl Broker {
         id: &str,
         action: impl FnOnce(&mut Visit<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (id, log) = (check_id("group", id)?, log_of(id));
-        let job = async move |shard: Rc<Shard>| {
-            let (outcome, last_change) = shard.visit(shard.groups_in(log).await?, &id, action)?;
-            if let Some(sequence) = last_change {
-                shard.log.durable(sequence).await?;
-            }
-            outcome
-        };
-        self.ask(self.shard_of(log), job).await?
+        self.on_coordinator(id, async move |shard, id| shard.visit_durably(&id, action).await).await
+    }
+
+    /// Like [`Self::visit_group`], for an action whose answer can come from a later visit.
+    pub(super) async fn wait_in_group<T: Send + 'static>(
+        &self,
+        id: &str,
+        action: impl FnOnce(&mut Visit<'_>) -> Result<Later<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.on_coordinator(id, async move |shard, id| {
+            let answer = shard.visit_durably(&id, action).await?.await;
+            shard.visit_durably(&id, |_| Ok(())).await?;
+            Ok(answer.map_err(|_| BrokerError::ShuttingDown)??)
+        })
+        .await
+    }
+
+    async fn on_coordinator<T: Send + 'static, F: Future<Output = Result<T>> + 'static>(
+        &self,
+        id: &str,
+        job: impl FnOnce(Rc<Shard>, Arc<str>) -> F + Send + 'static,
+    ) -> Result<T> {
+        if id.len() > NAME_BYTES_MAX {
+            return Err(GroupError::IdTooLong.into());
+        }
+        let id: Arc<str> = id.into();
+        self.ask(self.shard_of(log_of(&id)), move |shard| job(shard, id)).await?
     }
 }
 
 impl Shard {
+    async fn visit_durably<T>(
+        self: &Rc<Self>,
+        id: &Arc<str>,
+        action: impl FnOnce(&mut Visit<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (outcome, last_change) = self.visit(self.groups_in(log_of(id)).await?, id, action)?;
+        if let Some(sequence) = last_change {
+            self.log.durable(sequence).await?;
+        }
+        outcome
+    }
+
     async fn groups_in(&self, log: PartitionRef) -> Result<&Groups> {
         self.coordinator.logs[log.key.partition as usize]
             .get_or_try_init(|| Box::pin(self.load_groups(log)))
@@ -163,18 +139,10 @@ impl Shard {
         .await?;
 
         let catalog = self.shared.catalog.load();
-        let restore = |(id, StoredGroup { generation, members, offsets })| {
-            let membership = Membership::restore(
-                generation.unwrap_or(0),
-                members,
-                lookup(&catalog),
-                runtime::now(),
-            );
-            let mut group =
-                Group { membership, offsets, stored_generation: generation, ..Group::default() };
-            group.size_bytes = group.measure();
+        let restore = |(id, stored): (Arc<str>, _)| {
+            let group = Group::restore(&id, stored, &catalog, runtime::now());
             self.coordinator.used_bytes.update(|bytes| bytes + group.size_bytes);
-            (id, group)
+            (id, Entry::new(group))
         };
         Ok(RefCell::new(stored.into_iter().map(restore).collect()))
     }
@@ -182,7 +150,7 @@ impl Shard {
     /// Brings a group up to date, runs `action`, and proposes the records of all that changed.
     /// Returns the commit that the answer must wait for.
     fn visit<T>(
-        &self,
+        self: &Rc<Self>,
         groups: &Groups,
         id: &Arc<str>,
         action: impl FnOnce(&mut Visit<'_>) -> T,
@@ -191,61 +159,60 @@ impl Shard {
         let (catalog, now, now_ms) =
             (self.shared.catalog.load(), runtime::now(), runtime::unix_time_ms());
         let mut groups = groups.borrow_mut();
-        let group = groups.entry(id.clone()).or_insert_with(|| {
+        let entry = groups.entry(id.clone()).or_insert_with(|| {
             // Each generation has added a record, so this is past all those of an earlier group of
             // the same id, whose members could otherwise pass for the new ones.
-            let mut group = Group::default();
-            group.membership.generation = self.log.next_offset(log_of(id).key) as i32 & i32::MAX;
-            group
+            Entry::new(Group::new(self.log.next_offset(log_of(id).key) as i32 & i32::MAX))
         });
-        let mut visit = Visit {
-            membership: &mut group.membership,
-            offsets: &mut group.offsets,
-            changes: Changes::new(id.clone(), now_ms),
-            catalog: &catalog,
-            now,
-            is_full: self.coordinator.used_bytes.get() >= self.shared.settings.group_bytes_max,
-        };
-        let catalog_differs =
-            std::mem::replace(&mut group.catalog_version, catalog.version) != catalog.version;
-        visit.membership.refresh(lookup(&catalog), catalog_differs, now);
-        if catalog_differs {
-            visit.delete_offsets(|key| catalog.is_deleted(key.topic));
-        }
-        let outcome = action(&mut visit);
+        let (mut changes, old_bytes) = (Changes::new(id.clone(), now_ms), entry.group.size_bytes);
+        let outcome = entry.group.visit(&mut changes, &catalog, self.room(), now, action);
+        self.coordinator.used_bytes.update(|bytes| bytes - old_bytes + entry.group.size_bytes);
+        self.set_alarm(id, entry);
 
-        let mut changes = visit.changes;
-        // Whoever lets go of partitions comes before whoever takes them, should only a part be stored.
-        let changed = std::mem::take(&mut group.membership.changed);
-        let mut changed: Vec<_> =
-            changed.iter().map(|id| (id, group.membership.members().get(id))).collect();
-        changed.sort_by_key(|(_, member)| member.is_some());
-        changed.into_iter().for_each(|(id, member)| changes.member(id, member));
-        let generation = group.exists().then_some(group.membership.generation);
-        if std::mem::replace(&mut group.stored_generation, generation) != generation {
-            changes.generation(generation);
-        }
-
-        let batches = changes.finish();
-        for batch in &batches {
+        for batch in &changes.finish() {
             self.propose(log_of(id), batch, now_ms)?;
+            entry.last_change = Some(self.log.proposed());
         }
-        if !batches.is_empty() {
-            let size_bytes = group.measure();
-            self.coordinator.used_bytes.update(|bytes| bytes - group.size_bytes + size_bytes);
-            (group.size_bytes, group.last_change) = (size_bytes, Some(self.log.proposed()));
-        }
-        if group.exists() {
-            return Ok((outcome, group.last_change));
+        if entry.group.is_in_use() {
+            return Ok((outcome, entry.last_change));
         }
         groups.remove(id);
         // Nothing remembers when it was deleted, so wait for everything.
         Ok((outcome, Some(self.log.proposed())))
     }
 
+    fn room(&self) -> Room {
+        let bytes_max = self.shared.settings.group_bytes_max;
+        let free_bytes = bytes_max.saturating_sub(self.coordinator.used_bytes.get());
+        Room { free_bytes, kept_bytes: bytes_max / 16 }
+    }
+
+    /// Makes sure that a group with waiting requests is visited in time. Too early does no harm.
+    fn set_alarm(self: &Rc<Self>, id: &Arc<str>, entry: &mut Entry) {
+        let Some(due) = entry.group.classic.as_ref().and_then(|classic| classic.alarm()) else {
+            entry.alarm = None;
+            return;
+        };
+        if entry.alarm.as_ref().is_some_and(|(at, task)| *at <= due && !task.is_closed()) {
+            return;
+        }
+        let (task, cancelled) = oneshot::channel();
+        entry.alarm = Some((due, task));
+        let (shard, id) = (self.clone(), id.clone());
+        runtime::spawn(async move {
+            if runtime::timeout_at(due, cancelled).await.is_none()
+                && let Ok(groups) = shard.groups_in(log_of(&id)).await
+                && shard.visit(groups, &id, |_| ()).is_err()
+                && let Some(entry) = groups.borrow_mut().get_mut(&id)
+            {
+                entry.group.classic.iter_mut().for_each(|classic| classic.abandon(runtime::now()));
+            }
+        });
+    }
+
     /// Visits each of this shard's groups, and returns once what they showed is durable.
     pub(super) async fn visit_all_groups(
-        &self,
+        self: &Rc<Self>,
         mut action: impl FnMut(&Arc<str>, &mut Visit<'_>),
     ) -> Result<()> {
         let shard_count = self.shared.settings.shard_count;
@@ -270,6 +237,10 @@ impl Shard {
                 && self.check_writable().is_ok()
             {
                 tracing::error!("cannot load some consumer groups: {error}");
+            }
+            // Kafka's protocol has no way to tell a client why.
+            if self.room().is_full() {
+                tracing::warn!("{}", GroupError::Full);
             }
             runtime::sleep(SWEEP_INTERVAL).await;
         }

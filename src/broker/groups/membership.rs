@@ -31,6 +31,8 @@ pub enum GroupState {
     Empty,
     /// Some member has yet to join again.
     Rebalancing,
+    /// All members of a classic group have joined, and its leader has yet to divide the work.
+    Assigning,
     /// Every member has its partitions.
     Stable,
 }

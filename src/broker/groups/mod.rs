@@ -5,15 +5,33 @@
 
 mod admin;
 mod assignor;
+mod classic;
+mod consumer_protocol;
 mod coordinator;
+mod group;
 mod membership;
+mod offsets;
 mod records;
 mod requests;
+mod view;
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
 
 pub use admin::{GroupDescription, GroupOffset, MemberDescription, OffsetReset};
+pub use classic::{ClassicJoin, ClassicJoined, ClassicSync, ClassicSynced, Identity, Profile};
 pub(super) use coordinator::{Coordinator, GROUP_LOGS};
+use group::Room;
 pub use membership::GroupState;
-pub use requests::{Committer, JoinGroup, Joined, TopicPartitions};
+pub use offsets::{COMMIT_METADATA_BYTES_MAX, Commit, Committer};
+pub use requests::{JoinGroup, Joined, TopicPartitions};
+pub use view::{GroupListing, GroupView, MemberView};
+
+/// For a group's id, and the other names that Kafka's clients choose.
+const NAME_BYTES_MAX: usize = 1024;
+const SESSION_TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(500)..=Duration::from_secs(1800);
 
 /// Why a group did not do something.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,6 +67,47 @@ pub enum GroupError {
         "there is no memory for more groups, members or offsets: delete groups, or raise --memory"
     )]
     Full,
+    /// Not even Kafka's clients can have a group of that id.
+    #[error("a group id has at most 1,024 bytes")]
+    IdTooLong,
+    /// It is out of bounds.
+    #[error("the session timeout must be from 500 ms to 30 minutes")]
+    InvalidSessionTimeout,
+    /// A group has native or classic members, never both.
+    #[error("the group has members that use {0} protocol: stop them, or use another group")]
+    OtherProtocol(&'static str),
+    /// A classic member cannot work with the others.
+    #[error("the member has no protocol in common with the group")]
+    NoCommonProtocol,
+    /// A newcomer to a classic group must join again, with this id.
+    #[error("the member must join with the id {0:?}")]
+    ConfirmId(Arc<str>),
+    /// The classic member has missed a rebalance.
+    #[error("the group is in another generation")]
+    WrongGeneration,
+    /// The static member must stop.
+    #[error("another process has joined the group with the same instance id")]
+    Fenced,
+    /// The classic group takes no more.
+    #[error("a group can have at most 10,000 members")]
+    TooManyMembers,
+    /// The offset was not stored.
+    #[error("an offset's metadata has at most 4,096 bytes")]
+    MetadataTooLarge,
+    /// The offset is in use, and cannot be deleted.
+    #[error("a member of the group subscribes to the topic")]
+    Subscribed,
+}
+
+/// The rule for ids in the native protocol.
+fn check_id(kind: &'static str, id: &str) -> Result<Arc<str>, GroupError> {
+    let is_valid =
+        !matches!(id, "" | "." | "..") && id.len() <= 255 && !id.contains(char::is_control);
+    is_valid.then(|| id.into()).ok_or(GroupError::InvalidId(kind))
+}
+
+fn check_session_timeout(timeout: Duration) -> Result<(), GroupError> {
+    SESSION_TIMEOUTS.contains(&timeout).then_some(()).ok_or(GroupError::InvalidSessionTimeout)
 }
 
 #[cfg(test)]

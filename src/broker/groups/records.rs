@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut};
+use bytes::{Buf, BufMut, Bytes};
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
+use super::Commit;
+use super::classic::{self, Profile, Seat, Summary};
 use super::membership::{Member, Subscription};
+use super::offsets::Offsets;
 use crate::generated::groups as stored;
 use crate::record::{BatchBuilder, ValidBatch};
 use crate::storage::PartitionKey;
@@ -19,6 +22,9 @@ const BATCH_BYTES_MAX: usize = 1 << 20;
 const GROUP_KEY: u8 = b'g';
 const MEMBER_KEY: u8 = b'm';
 const OFFSET_KEY: u8 = b'o';
+const CLASSIC_GROUP_KEY: u8 = b'c';
+const DYNAMIC_MEMBER_KEY: u8 = b'd';
+const STATIC_MEMBER_KEY: u8 = b's';
 
 /// The records that one request adds to a log.
 pub(super) struct Changes {
@@ -27,6 +33,7 @@ pub(super) struct Changes {
     value: FlatBufferBuilder<'static>,
     builder: BatchBuilder,
     batches: Vec<ValidBatch>,
+    is_empty: bool,
 }
 
 impl Changes {
@@ -37,11 +44,22 @@ impl Changes {
             value: FlatBufferBuilder::new(),
             builder: BatchBuilder::default(),
             batches: Vec::new(),
+            is_empty: true,
         }
     }
 
+    pub(super) fn group(&self) -> &str {
+        &self.group
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.is_empty
+    }
+
     fn push<T>(&mut self, kind: u8, subject: &[u8], value: Option<WIPOffset<T>>) {
-        let key = [&[kind, self.group.len() as u8], self.group.as_bytes(), subject].concat();
+        self.is_empty = false;
+        let [high, low] = (self.group.len() as u16).to_be_bytes();
+        let key = [&[kind, high, low], self.group.as_bytes(), subject].concat();
         value.into_iter().for_each(|root| self.value.finish_minimal(root));
         let value = value.map(|_| self.value.finished_data());
         self.builder.push(self.time_ms, Some(&key), value, &[]);
@@ -75,9 +93,55 @@ impl Changes {
         self.push(MEMBER_KEY, id.as_bytes(), value);
     }
 
-    pub(super) fn offset(&mut self, key: PartitionKey, offset: Option<i64>) {
-        let value = offset
-            .map(|offset| stored::Offset::create(&mut self.value, &stored::OffsetArgs { offset }));
+    pub(super) fn summary(&mut self, summary: Option<&Summary>) {
+        let value = summary.map(|summary| {
+            let builder = &mut self.value;
+            let fields = stored::ClassicGroupArgs {
+                generation: summary.generation,
+                is_stable: summary.is_stable,
+                protocol_type: Some(builder.create_string(&summary.protocol_type)),
+                protocol: Some(builder.create_string(&summary.protocol)),
+                leader: Some(builder.create_string(&summary.leader)),
+            };
+            stored::ClassicGroup::create(builder, &fields)
+        });
+        self.push(CLASSIC_GROUP_KEY, &[], value);
+    }
+
+    pub(super) fn classic_member(&mut self, seat: &Seat, member: Option<&classic::Member>) {
+        let value = member.map(|classic::Member { id, profile, assignment, .. }| {
+            let builder = &mut self.value;
+            let protocols = profile.protocols.iter().map(|(name, payload)| {
+                let fields = stored::ProtocolArgs {
+                    name: Some(builder.create_string(name)),
+                    payload: Some(builder.create_vector(payload)),
+                };
+                stored::Protocol::create(builder, &fields)
+            });
+            let protocols: Vec<_> = protocols.collect();
+            let fields = stored::ClassicMemberArgs {
+                id: Some(builder.create_string(id)),
+                client_id: Some(builder.create_string(&profile.client_id)),
+                client_host: Some(builder.create_string(&profile.client_host)),
+                session_timeout_ms: profile.session_timeout.as_millis() as u32,
+                rebalance_timeout_ms: profile.rebalance_timeout.as_millis() as u32,
+                protocols: Some(builder.create_vector(&protocols)),
+                assignment: Some(builder.create_vector(assignment)),
+            };
+            stored::ClassicMember::create(builder, &fields)
+        });
+        match seat {
+            Seat::Dynamic(id) => self.push(DYNAMIC_MEMBER_KEY, id.as_bytes(), value),
+            Seat::Static(instance) => self.push(STATIC_MEMBER_KEY, instance.as_bytes(), value),
+        }
+    }
+
+    pub(super) fn offset(&mut self, key: PartitionKey, commit: Option<&Commit>) {
+        let value = commit.map(|&Commit { offset, leader_epoch, ref metadata }| {
+            let metadata = (!metadata.is_empty()).then(|| self.value.create_string(metadata));
+            let fields = stored::OffsetArgs { offset, leader_epoch, metadata };
+            stored::Offset::create(&mut self.value, &fields)
+        });
         let mut subject = [0; 8];
         let mut fields = &mut subject[..];
         fields.put_u32(key.topic);
@@ -96,7 +160,19 @@ impl Changes {
 pub(super) struct StoredGroup {
     pub(super) generation: Option<i32>,
     pub(super) members: BTreeMap<Arc<str>, Member>,
-    pub(super) offsets: BTreeMap<PartitionKey, i64>,
+    pub(super) summary: Option<Summary>,
+    pub(super) classic_members: BTreeMap<Seat, classic::Member>,
+    pub(super) offsets: Offsets,
+}
+
+impl StoredGroup {
+    fn is_empty(&self) -> bool {
+        self.generation.is_none()
+            && self.members.is_empty()
+            && self.summary.is_none()
+            && self.classic_members.is_empty()
+            && self.offsets.commits().is_empty()
+    }
 }
 
 /// Takes in one record. `None` if it cannot be understood.
@@ -106,8 +182,8 @@ pub(super) fn apply(
     value: Option<&[u8]>,
     now: Duration,
 ) -> Option<()> {
-    let (&[kind, id_bytes], rest) = key.split_first_chunk()?;
-    let (id, mut subject) = rest.split_at_checked(id_bytes.into())?;
+    let (&[kind, high, low], rest) = key.split_first_chunk()?;
+    let (id, mut subject) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
     let id = str::from_utf8(id).ok()?;
     let group = groups.entry(id.into()).or_default();
     match kind {
@@ -126,11 +202,23 @@ pub(super) fn apply(
                 topic: subject.try_get_u32().ok()?,
                 partition: subject.try_get_u32().ok()?,
             };
-            set(&mut group.offsets, key, stored.map(|stored| stored.offset()));
+            group.offsets.set(key, stored.map(decode_commit));
+        }
+        CLASSIC_GROUP_KEY => {
+            let stored = value.map(flatbuffers::root::<stored::ClassicGroup<'_>>);
+            group.summary = stored.transpose().ok()?.map(decode_summary);
+        }
+        DYNAMIC_MEMBER_KEY | STATIC_MEMBER_KEY => {
+            let stored = value.map(flatbuffers::root::<stored::ClassicMember<'_>>);
+            let name: Arc<str> = str::from_utf8(subject).ok()?.into();
+            let instance = (kind == STATIC_MEMBER_KEY).then(|| name.clone());
+            let seat = instance.clone().map_or(Seat::Dynamic(name), Seat::Static);
+            let member = stored.transpose().ok()?.map(|it| decode_classic_member(it, instance));
+            set(&mut group.classic_members, seat, member);
         }
         _ => return None,
     }
-    if group.generation.is_none() && group.members.is_empty() && group.offsets.is_empty() {
+    if group.is_empty() {
         groups.remove(id);
     }
     Some(())
@@ -154,4 +242,38 @@ fn decode_member(stored: stored::Member<'_>, now: Duration) -> Member {
         .iter()
         .map(|key| PartitionKey { topic: key.topic(), partition: key.partition() });
     Member::new(subscription, stored.generation(), held.collect(), now)
+}
+
+fn decode_commit(stored: stored::Offset<'_>) -> Commit {
+    let metadata = stored.metadata().map(Into::into).unwrap_or_default();
+    Commit { offset: stored.offset(), leader_epoch: stored.leader_epoch(), metadata }
+}
+
+fn decode_summary(stored: stored::ClassicGroup<'_>) -> Summary {
+    Summary {
+        generation: stored.generation(),
+        is_stable: stored.is_stable(),
+        protocol_type: stored.protocol_type().into(),
+        protocol: stored.protocol().into(),
+        leader: stored.leader().into(),
+    }
+}
+
+fn decode_classic_member(
+    stored: stored::ClassicMember<'_>,
+    instance: Option<Arc<str>>,
+) -> classic::Member {
+    let protocols = stored.protocols().iter().map(|protocol| {
+        (protocol.name().into(), Bytes::copy_from_slice(protocol.payload().bytes()))
+    });
+    let profile = Profile {
+        instance,
+        client_id: stored.client_id().into(),
+        client_host: stored.client_host().into(),
+        session_timeout: Duration::from_millis(stored.session_timeout_ms().into()),
+        rebalance_timeout: Duration::from_millis(stored.rebalance_timeout_ms().into()),
+        protocols: protocols.collect(),
+    };
+    let assignment = Bytes::copy_from_slice(stored.assignment().bytes());
+    classic::Member::new(stored.id().into(), profile, assignment)
 }

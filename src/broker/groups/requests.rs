@@ -1,19 +1,16 @@
 //! What consumers ask of their group.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::GroupError;
-use super::coordinator::{Visit, check_id, lookup};
+use super::group::lookup;
 use super::membership::Subscription;
+use super::{GroupError, check_id, check_session_timeout};
 use crate::broker::error::Result;
 use crate::broker::topic::check_name;
-use crate::broker::{Broker, Catalog, PartitionRef};
+use crate::broker::{Broker, Catalog};
 use crate::storage::PartitionKey;
 
-const SESSION_TIMEOUTS: RangeInclusive<Duration> =
-    Duration::from_millis(500)..=Duration::from_secs(1800);
 const SUBSCRIBED_TOPICS_MAX: usize = 1024;
 
 /// A request to join a group, or to join it again.
@@ -43,22 +40,6 @@ pub struct Joined {
     pub topics: Vec<TopicPartitions<Option<i64>>>,
 }
 
-/// Who commits, which decides the partitions that it may commit.
-#[derive(Clone, Debug)]
-pub enum Committer {
-    /// A client that cannot say. It may commit any.
-    Unchecked,
-    /// A consumer that picks its own partitions. It may commit those that no member holds.
-    Outsider,
-    /// A member. It may commit those that it holds, also while the group is changing.
-    Member {
-        /// Its id.
-        id: String,
-        /// The generation in which it last joined.
-        generation: i32,
-    },
-}
-
 /// Sorted partitions under their topics' names. Those of deleted topics are left out.
 pub(super) fn by_topic<T>(
     catalog: &Catalog,
@@ -76,13 +57,9 @@ impl Broker {
     /// Answers at once, durably. The member gives up whatever the answer no longer lists.
     pub async fn join_group(&self, request: JoinGroup<'_>) -> Result<Joined> {
         let JoinGroup { group, member, topics, session_timeout, by_number } = request;
+        check_id("group", group)?;
         let member = check_id("member", member)?;
-        if !SESSION_TIMEOUTS.contains(&session_timeout) {
-            return Err(GroupError::InvalidRequest(
-                "the session timeout must be from 500 ms to 30 minutes",
-            )
-            .into());
-        }
+        check_session_timeout(session_timeout)?;
         if !(1..=SUBSCRIBED_TOPICS_MAX).contains(&topics.len()) {
             return Err(
                 GroupError::InvalidRequest("a member subscribes to 1 to 1,024 topics").into()
@@ -93,14 +70,16 @@ impl Broker {
         let subscription = Subscription { topics, session_timeout, by_number };
 
         self.visit_group(group, move |visit| {
+            visit.check_no_classic_members()?;
             let known = visit.membership.members().get(&member);
-            if visit.is_full && known.is_none_or(|known| known.subscription != subscription) {
+            if visit.room.is_full() && known.is_none_or(|known| known.subscription != subscription)
+            {
                 return Err(GroupError::Full.into());
             }
             let joined =
                 visit.membership.join(&member, subscription, lookup(visit.catalog), visit.now)?;
             let (generation, held) = (joined.generation, joined.held.clone());
-            let topics = by_topic(visit.catalog, &held, |key| visit.offsets().get(&key).copied());
+            let topics = by_topic(visit.catalog, &held, |key| visit.offset(key));
             Ok(Joined { generation, topics })
         })
         .await
@@ -108,6 +87,7 @@ impl Broker {
 
     /// Keeps a member in its group. [`GroupError::Rejoin`] does that too.
     pub async fn heartbeat(&self, group: &str, member: &str) -> Result<()> {
+        check_id("group", group)?;
         let member = check_id("member", member)?;
         self.visit_group(group, move |visit| Ok(visit.membership.heartbeat(&member, visit.now)?))
             .await
@@ -115,69 +95,11 @@ impl Broker {
 
     /// Takes a member out of its group, and frees its partitions for the others.
     pub async fn leave_group(&self, group: &str, member: &str) -> Result<()> {
+        check_id("group", group)?;
         let member = check_id("member", member)?;
         self.visit_group(group, move |visit| {
             Ok(visit.membership.leave(&member, lookup(visit.catalog), visit.now)?)
         })
         .await
     }
-
-    /// Durably stores the next offset to read in each partition. Returns each one's outcome.
-    pub async fn commit_offsets(
-        &self,
-        group: &str,
-        committer: Committer,
-        offsets: Vec<(PartitionRef, i64)>,
-    ) -> Result<Vec<Result<i64>>> {
-        self.visit_group(group, move |visit| {
-            if let Committer::Member { id, .. } = &committer {
-                visit.membership.members().get(&**id).ok_or(GroupError::UnknownMember)?;
-            }
-            let commit = |(partition, offset): (PartitionRef, i64)| {
-                check_commit(visit, &committer, partition.key, offset)?;
-                visit.commit(partition.key, offset)?;
-                Ok(offset)
-            };
-            Ok(offsets.into_iter().map(commit).collect())
-        })
-        .await
-    }
-
-    /// The group's offset in each partition, if it has one.
-    pub async fn committed_offsets(
-        &self,
-        group: &str,
-        partitions: Vec<PartitionRef>,
-    ) -> Result<Vec<Option<i64>>> {
-        self.visit_group(group, move |visit| {
-            Ok(partitions
-                .iter()
-                .map(|partition| visit.offsets().get(&partition.key).copied())
-                .collect())
-        })
-        .await
-    }
-}
-
-fn check_commit(
-    visit: &Visit<'_>,
-    committer: &Committer,
-    key: PartitionKey,
-    offset: i64,
-) -> Result<()> {
-    if offset < 0 {
-        return Err(GroupError::InvalidRequest("a committed offset cannot be negative").into());
-    }
-    if visit.catalog.is_deleted(key.topic) {
-        return Err(crate::broker::BrokerError::TopicDeleted);
-    }
-    let may_commit = match committer {
-        Committer::Unchecked => true,
-        Committer::Outsider => !visit.membership.is_held(key),
-        Committer::Member { id, generation } => {
-            let member = visit.membership.members().get(&**id);
-            member.is_some_and(|member| member.generation == *generation && member.holds(key))
-        }
-    };
-    Ok(may_commit.then_some(()).ok_or(GroupError::NotOwner)?)
 }
