@@ -14,8 +14,6 @@ use crate::record::{Batch, ValidBatch};
 use crate::runtime::{Quota, Reservation};
 use crate::storage::Sequence;
 
-const VALIDATE_BYTES_PER_YIELD: usize = 1 << 20;
-
 /// The batches of one request, gathered so that each shard gets one message.
 #[derive(Debug)]
 pub struct Appends {
@@ -68,32 +66,30 @@ impl Appends {
         Self {
             accepted: Vec::with_capacity(count),
             outcomes: Vec::with_capacity(count),
-            quota: Quota::new(VALIDATE_BYTES_PER_YIELD),
+            quota: Quota::new(Batch::SCAN_BYTES_PER_YIELD),
         }
     }
 
-    /// Checks a batch that a client has built, and adds it. If it is unfit, that is its outcome.
-    pub async fn admit(&mut self, topic: &Topic, partition: i32, batch: Bytes) {
-        self.quota.spend(batch.len()).await;
-        match Batch::validate(batch) {
-            Ok(batch) => self.push(topic, partition, batch),
-            Err(error) => self.refuse(error.into()),
-        }
+    /// Checks a batch that a client has built, and adds it as [`Self::push`] does. If it is unfit,
+    /// that is its outcome.
+    pub async fn admit(&mut self, topic: &Topic, partition: i32, batch: Bytes) -> Option<i64> {
+        let checked = match topic.check_size(batch.len()) {
+            Ok(()) => Batch::validate_paced(batch, &mut self.quota).await.map_err(Into::into),
+            Err(error) => Err(error),
+        };
+        let batch = checked.map_err(|error| self.refuse(error)).ok()?;
+        self.push(topic, partition, batch)
     }
 
-    /// Adds a batch. If the topic cannot take it, that is its outcome.
-    pub fn push(&mut self, topic: &Topic, partition: i32, batch: ValidBatch) {
-        let (size_bytes, size_bytes_max) = (batch.bytes().len(), topic.config.batch_bytes_max);
-        match topic.check_keyed(batch.all_keyed()).and_then(|()| topic.partition(partition)) {
-            Err(error) => self.refuse(error),
-            Ok(_) if size_bytes > size_bytes_max => {
-                self.refuse(BrokerError::BatchTooLarge { size_bytes, size_bytes_max });
-            }
-            Ok(partition) => {
-                self.accepted.push(Append { slot: self.outcomes.len(), partition, batch });
-                self.outcomes.push(Err(BrokerError::ShuttingDown));
-            }
-        }
+    /// Adds a batch. If the topic cannot take it, that is its outcome. Returns the time that its
+    /// records were given, if the topic replaces their own.
+    pub fn push(&mut self, topic: &Topic, partition: i32, batch: ValidBatch) -> Option<i64> {
+        let accepted = topic.partition(partition).and_then(|at| Ok((at, topic.accept(batch)?)));
+        let (partition, batch) = accepted.map_err(|error| self.refuse(error)).ok()?;
+        let append_time_ms = batch.header().append_time_ms();
+        self.accepted.push(Append { slot: self.outcomes.len(), partition, batch });
+        self.outcomes.push(Err(BrokerError::ShuttingDown));
+        append_time_ms
     }
 
     /// Keeps the place of a batch that has failed already.

@@ -11,8 +11,13 @@ use super::{Broker, BrokerError, PartitionRef};
 use crate::storage::{PartitionKey, Policy, Topics};
 
 /// Tombstones in the broker's own logs need only outlast the loading of those logs at start-up.
-const INTERNAL_POLICY: Policy =
-    Policy { retention_ms: None, retention_bytes: None, tombstone_retention_ms: Some(600_000) };
+const INTERNAL_POLICY: Policy = Policy {
+    retention_ms: None,
+    retention_bytes: None,
+    tombstone_retention_ms: Some(600_000),
+    compaction_lag_ms_min: 0,
+    compaction_lag_ms_max: None,
+};
 
 pub(super) struct Policies(pub(super) Arc<Shared>);
 

@@ -1,6 +1,6 @@
 //! Why the broker did not do something. Each protocol maps these to its own codes.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::{GroupError, PartitionStatus};
@@ -75,6 +75,18 @@ pub enum BrokerError {
     /// Compaction could not tell what replaces such a record.
     #[error("the topic is compacted, so every record needs a key")]
     KeyRequired,
+    /// A record's timestamp is too far from the broker's clock.
+    #[error(
+        "a record has the timestamp {timestamp_ms}, but the topic's message.timestamp.before.max.ms \
+         and message.timestamp.after.max.ms now allow {} to {}",
+        allowed_ms.start(), allowed_ms.end()
+    )]
+    InvalidTimestamp {
+        /// The timestamp.
+        timestamp_ms: i64,
+        /// What the topic would have taken.
+        allowed_ms: RangeInclusive<i64>,
+    },
     /// The batch is out of its producer's order. Nothing was stored.
     #[error(transparent)]
     Sequence(#[from] SequenceError),

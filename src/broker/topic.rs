@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use super::config::Timestamps;
 use super::error::{Result, excerpt};
 use super::{BrokerError, TopicConfig};
+use crate::record::ValidBatch;
+use crate::runtime;
 use crate::storage::{LogGroup, PartitionKey};
 
 /// The same as Kafka's.
@@ -58,6 +61,40 @@ impl Topic {
     /// Fails if the topic is compacted and not all records have keys.
     pub(super) fn check_keyed(&self, all_keyed: bool) -> Result<()> {
         (all_keyed || !self.config.compacts).then_some(()).ok_or(BrokerError::KeyRequired)
+    }
+
+    pub(super) fn check_size(&self, size_bytes: usize) -> Result<()> {
+        let size_bytes_max = self.config.batch_bytes_max;
+        if size_bytes > size_bytes_max {
+            return Err(BrokerError::BatchTooLarge { size_bytes, size_bytes_max });
+        }
+        Ok(())
+    }
+
+    /// The batch as the topic stores it, if its settings allow it.
+    pub(super) fn accept(&self, batch: ValidBatch) -> Result<ValidBatch> {
+        self.check_keyed(batch.all_keyed())?;
+        self.check_size(batch.bytes().len())?;
+        match self.config.timestamps {
+            Timestamps::Any => Ok(batch),
+            Timestamps::AppendTime => Ok(batch.appended_at(runtime::unix_time_ms())),
+            Timestamps::Near { before_ms_max, after_ms_max } => {
+                let now_ms = runtime::unix_time_ms();
+                let allowed_ms =
+                    now_ms.saturating_sub(before_ms_max)..=now_ms.saturating_add(after_ms_max);
+                match batch
+                    .timestamps_ms()
+                    .into_iter()
+                    .flatten()
+                    .find(|ms| !allowed_ms.contains(ms))
+                {
+                    Some(timestamp_ms) => {
+                        Err(BrokerError::InvalidTimestamp { timestamp_ms, allowed_ms })
+                    }
+                    None => Ok(batch),
+                }
+            }
+        }
     }
 
     /// All the topic's partitions, in order.

@@ -1,14 +1,12 @@
-//! Whole batches, and the checks that one passes before it is stored.
+//! Whole batches.
 
 use std::ops::Deref;
 
 use bytes::Bytes;
 
-use super::HEADERS_MAX;
 use super::header::{self, BatchHeader, ProducerStamp};
-use super::records::{Body, Record};
-
-const COMPRESSION_MASK: u16 = 0b111;
+use super::validate::Summary;
+use super::{BATCH_BYTES_MAX, Codec, EXPANDED_BYTES_MAX, Flaw, HEADERS_MAX, RECORDS_PER_BYTE_MAX};
 
 /// Why some bytes are not an acceptable batch. Sending them again cannot help.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,9 +20,27 @@ pub enum InvalidBatch {
     /// The bytes changed on their way.
     #[error("the batch's checksum does not match its content")]
     Checksum,
-    /// The batch is compressed, transactional, or marked as only a broker may mark it.
+    /// The batch is marked as only a broker may mark it.
     #[error("the batch's attributes {0:#06x} are not supported")]
     Attributes(u16),
+    /// The batch is part of a transaction, or marks the end of one.
+    #[error("transactional and control batches are not supported")]
+    Transactional,
+    /// The attributes name no [`Codec`].
+    #[error("the batch's compression type {0} is none of gzip, snappy, lz4 and zstd")]
+    Codec(u16),
+    /// Some consumer could not expand the records.
+    #[error("the batch's {0} data {1}")]
+    Compression(Codec, Flaw),
+    /// The records expand to more than [`EXPANDED_BYTES_MAX`].
+    #[error("the batch expands to more than {} MiB", EXPANDED_BYTES_MAX >> 20)]
+    ExpandsTooFar,
+    /// A compressed record is larger than a plain one can be.
+    #[error("a record in the batch expands to more than {} MiB", BATCH_BYTES_MAX >> 20)]
+    RecordTooLarge,
+    /// The batch claims more than [`RECORDS_PER_BYTE_MAX`].
+    #[error("the batch has more than {RECORDS_PER_BYTE_MAX} records for each of its bytes")]
+    TooManyRecords,
     /// The header's counts disagree with the records, or there are none.
     #[error("the batch's records are missing or are not numbered from 0 without gaps")]
     Numbering,
@@ -39,9 +55,20 @@ pub enum InvalidBatch {
     Record,
 }
 
+impl InvalidBatch {
+    /// Whether the batch is past a limit on size, so that smaller ones might pass.
+    pub fn is_too_large(self) -> bool {
+        use InvalidBatch::*;
+        matches!(
+            self,
+            ExpandsTooFar | RecordTooLarge | TooManyRecords | Compression(_, Flaw::History)
+        )
+    }
+}
+
 /// One batch whose length and format have been checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Batch(Bytes);
+pub struct Batch(pub(super) Bytes);
 
 impl Batch {
     /// Takes the first batch off `bytes`, or `None` if they are empty. Does not verify the checksum.
@@ -53,57 +80,24 @@ impl Batch {
         Ok(Some(Self(bytes.split_to(size))))
     }
 
-    fn framed(bytes: &[u8]) -> Result<BatchHeader<'_>, InvalidBatch> {
+    /// Whether any of the batches in `bytes` is compressed.
+    pub fn any_compressed(mut bytes: &[u8]) -> bool {
+        while let Ok(header) = Self::framed(bytes) {
+            if header.is_compressed() {
+                return true;
+            }
+            bytes = &bytes[header.batch_bytes()..];
+        }
+        false
+    }
+
+    pub(super) fn framed(bytes: &[u8]) -> Result<BatchHeader<'_>, InvalidBatch> {
         if let Some(&magic) = bytes.get(header::MAGIC).filter(|&&magic| magic != 2) {
             return Err(InvalidBatch::Magic(magic));
         }
         BatchHeader::new(bytes)
             .filter(|header| (BatchHeader::BYTES..=bytes.len()).contains(&header.batch_bytes()))
             .ok_or(InvalidBatch::Length)
-    }
-
-    /// Checks that `bytes` are exactly one new batch that every consumer will be able to read.
-    pub fn validate(bytes: Bytes) -> Result<ValidBatch, InvalidBatch> {
-        let header = Self::framed(&bytes)?;
-        if header.batch_bytes() != bytes.len() {
-            return Err(InvalidBatch::Length);
-        }
-        if !header.checksum_matches(&bytes) {
-            return Err(InvalidBatch::Checksum);
-        }
-        if header.attributes() != 0 {
-            return Err(InvalidBatch::Attributes(header.attributes()));
-        }
-        if header.producer().is_some_and(|p| p.epoch < 0 || p.sequence < 0) {
-            return Err(InvalidBatch::Producer);
-        }
-
-        let (mut count, mut max_timestamp_ms, mut all_keyed) = (0u32, i64::MIN, true);
-        for record in super::Records::new(header, &bytes[BatchHeader::BYTES..]) {
-            let record = record?;
-            if record.offset.wrapping_sub(header.base_offset()) != i64::from(count) {
-                return Err(InvalidBatch::Numbering);
-            }
-            if record.headers.exceed(HEADERS_MAX) {
-                return Err(InvalidBatch::TooManyHeaders);
-            }
-            count += 1;
-            max_timestamp_ms = max_timestamp_ms.max(record.timestamp_ms);
-            all_keyed &= record.key.is_some();
-        }
-        if count == 0 || count != header.record_count() || count != header.offset_count() {
-            return Err(InvalidBatch::Numbering);
-        }
-
-        // Some clients leave this field unset, and retention and lookups by time rely on it.
-        let batch = if max_timestamp_ms == header.max_timestamp_ms() {
-            Self(bytes)
-        } else {
-            Self::edited(bytes.to_vec(), |batch| {
-                header::set(batch, header::MAX_TIMESTAMP, max_timestamp_ms.to_be_bytes());
-            })
-        };
-        Ok(ValidBatch { batch, all_keyed })
     }
 
     /// A batch without records or timestamp that takes readers past `offset_count` offsets, which
@@ -137,39 +131,6 @@ impl Batch {
         intact.then_some(()).ok_or(InvalidBatch::Checksum)
     }
 
-    /// Opens the batch's records for reading.
-    pub fn body(&self) -> Result<Body<'_>, InvalidBatch> {
-        let header = self.header();
-        if header.attributes() & COMPRESSION_MASK != 0 {
-            return Err(InvalidBatch::Attributes(header.attributes()));
-        }
-        Ok(Body::new(header, self.0.slice(BatchHeader::BYTES..)))
-    }
-
-    /// The same batch with only the records that `keep` accepts, each still at its offset.
-    /// `None` if that removes the last of them. A [`Self::placeholder`] stays.
-    pub fn retain(
-        &self,
-        mut keep: impl FnMut(&Record<'_>) -> bool,
-    ) -> Result<Option<Self>, InvalidBatch> {
-        let mut kept = self.header().as_bytes().to_vec();
-        let mut count = 0u32;
-        for record in self.body()?.records() {
-            let record = record?;
-            if keep(&record) {
-                kept.extend_from_slice(record.encoded);
-                count += 1;
-            }
-        }
-        Ok(match count {
-            _ if count == self.header().record_count() => Some(self.clone()),
-            0 => None,
-            _ => Some(Self::edited(kept, |batch| {
-                header::set(batch, header::RECORD_COUNT, count.to_be_bytes());
-            })),
-        })
-    }
-
     /// The batch as it is sent and stored.
     pub fn bytes(&self) -> &Bytes {
         &self.0
@@ -180,13 +141,30 @@ impl Batch {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ValidBatch {
     pub(super) batch: Batch,
-    pub(super) all_keyed: bool,
+    pub(super) summary: Summary,
 }
 
 impl ValidBatch {
     /// Whether every record has a key, as a compacted topic requires.
     pub fn all_keyed(&self) -> bool {
-        self.all_keyed
+        self.summary.all_keyed
+    }
+
+    /// The earliest and the latest timestamp, unless every record has -1, which means none.
+    pub fn timestamps_ms(&self) -> Option<[i64; 2]> {
+        let (min, max) = (self.summary.min_timestamp_ms, self.header().max_timestamp_ms());
+        (min <= max).then_some([min, max])
+    }
+
+    /// The same records, which readers will see at `time_ms`. Only the header changes.
+    #[must_use]
+    pub fn appended_at(self, time_ms: i64) -> Self {
+        let attributes = self.header().attributes() | header::APPEND_TIME;
+        let batch = Batch::edited(self.batch.0.into(), |batch| {
+            header::set(batch, header::ATTRIBUTES, attributes.to_be_bytes());
+            header::set(batch, header::MAX_TIMESTAMP, time_ms.to_be_bytes());
+        });
+        Self { batch, summary: Summary { min_timestamp_ms: time_ms, ..self.summary } }
     }
 
     /// The same records under another stamp.

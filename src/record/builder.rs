@@ -1,7 +1,9 @@
 //! Writing a batch.
 
+use super::codec::Encoder;
 use super::header::{self, BatchHeader, ProducerStamp};
-use super::{Batch, Header, ValidBatch, varint};
+use super::validate::Summary;
+use super::{Batch, Codec, Header, ValidBatch, varint};
 
 /// Collects records into one batch. The caller keeps it within its topic's size limit.
 #[derive(Debug)]
@@ -10,7 +12,7 @@ pub struct BatchBuilder {
     record_count: u32,
     base_timestamp_ms: i64,
     max_timestamp_ms: i64,
-    all_keyed: bool,
+    summary: Summary,
 }
 
 impl Default for BatchBuilder {
@@ -29,7 +31,7 @@ impl BatchBuilder {
             record_count: 0,
             base_timestamp_ms: 0,
             max_timestamp_ms: i64::MIN,
-            all_keyed: true,
+            summary: Summary::EMPTY,
         }
     }
 
@@ -77,7 +79,7 @@ impl BatchBuilder {
 
         self.record_count += 1;
         self.max_timestamp_ms = self.max_timestamp_ms.max(timestamp_ms);
-        self.all_keyed &= key.is_some();
+        self.summary.add(timestamp_ms, key.is_some());
     }
 
     /// How many records have been added.
@@ -92,17 +94,35 @@ impl BatchBuilder {
 
     /// The finished batch, or `None` if it has no records.
     pub fn finish(self, producer: Option<ProducerStamp>) -> Option<ValidBatch> {
+        self.finish_with(None, producer)
+    }
+
+    /// Like [`Self::finish`], with the records compressed if there is a `codec`. The caller keeps
+    /// them within [`EXPANDED_BYTES_MAX`](super::EXPANDED_BYTES_MAX).
+    pub fn finish_with(
+        mut self,
+        codec: Option<Codec>,
+        producer: Option<ProducerStamp>,
+    ) -> Option<ValidBatch> {
         let last_offset_delta = self.record_count.checked_sub(1)?;
+        if codec.is_some() {
+            let (header, records) = self.bytes.split_at(BatchHeader::BYTES);
+            let mut encoder = Encoder::new(codec, header.to_vec());
+            encoder.expect_bytes(records.len());
+            encoder.write(records);
+            self.bytes = encoder.finish();
+        }
         let batch = Batch::edited(self.bytes, |batch| {
             BatchHeader::assign(batch, 0, -1);
             header::set(batch, header::MAGIC, [2]);
             header::set(batch, header::LAST_OFFSET_DELTA, last_offset_delta.to_be_bytes());
             header::set(batch, header::BASE_TIMESTAMP, self.base_timestamp_ms.to_be_bytes());
             header::set(batch, header::MAX_TIMESTAMP, self.max_timestamp_ms.to_be_bytes());
+            header::set_codec(batch, codec);
             header::set_producer(batch, producer);
             header::set(batch, header::RECORD_COUNT, self.record_count.to_be_bytes());
         });
-        Some(ValidBatch { batch, all_keyed: self.all_keyed })
+        Some(ValidBatch { batch, summary: self.summary })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The fixed fields at the front of a batch.
 
+use super::{Codec, InvalidBatch};
+
 pub(super) const BASE_OFFSET: usize = 0;
 pub(super) const LENGTH: usize = 8;
 pub(super) const LEADER_EPOCH: usize = 12;
@@ -14,6 +16,11 @@ pub(super) const PRODUCER_ID: usize = 43;
 pub(super) const PRODUCER_EPOCH: usize = 51;
 pub(super) const BASE_SEQUENCE: usize = 53;
 pub(super) const RECORD_COUNT: usize = 57;
+
+/// Bits of the attributes.
+pub(super) const CODEC: u16 = 0b111;
+pub(super) const APPEND_TIME: u16 = 0b1000;
+pub(super) const TRANSACTIONAL_OR_CONTROL: u16 = 0b11_0000;
 
 /// What lets the broker recognise a batch that is sent twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +118,27 @@ impl<'a> BatchHeader<'a> {
         self.field(MAGIC) == [2]
     }
 
+    /// Whether the records are compressed.
+    #[inline]
+    pub fn is_compressed(self) -> bool {
+        self.attributes() & CODEC != 0
+    }
+
+    /// How the records are compressed, if they are.
+    #[inline]
+    pub fn codec(self) -> Result<Option<Codec>, InvalidBatch> {
+        let number = self.attributes() & CODEC;
+        let Some(index) = usize::from(number).checked_sub(1) else { return Ok(None) };
+        Codec::ALL.get(index).map(|&codec| Some(codec)).ok_or(InvalidBatch::Codec(number))
+    }
+
+    /// The time that the broker gave every record in place of its own, if it did.
+    #[inline]
+    pub fn append_time_ms(self) -> Option<i64> {
+        (self.attributes() & APPEND_TIME != 0).then(|| self.max_timestamp_ms())
+    }
+
+    #[inline]
     pub(super) fn attributes(self) -> u16 {
         u16::from_be_bytes(self.field(ATTRIBUTES))
     }
@@ -148,6 +176,11 @@ pub(super) fn set_producer(batch: &mut [u8], stamp: Option<ProducerStamp>) {
     set(batch, PRODUCER_ID, id.to_be_bytes());
     set(batch, PRODUCER_EPOCH, epoch.to_be_bytes());
     set(batch, BASE_SEQUENCE, sequence.to_be_bytes());
+}
+
+pub(super) fn set_codec(batch: &mut [u8], codec: Option<Codec>) {
+    let low_bits = &mut batch[ATTRIBUTES + 1];
+    *low_bits = *low_bits & !(CODEC as u8) | codec.map_or(0, |codec| codec as u8);
 }
 
 /// Fills in the length and the checksum, once everything else is final.

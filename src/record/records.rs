@@ -5,21 +5,46 @@ use bytes::Bytes;
 use super::header::{BASE_TIMESTAMP, BatchHeader};
 use super::{Header, InvalidBatch, varint};
 
-/// The records of one batch, ready to be read.
+/// What a batch's records count their offsets and timestamps from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Origin {
+    offset: i64,
+    timestamp_ms: i64,
+    /// All ones, or zero if the records' own timestamps do not count.
+    timestamp_mask: i64,
+}
+
+impl Origin {
+    #[inline]
+    pub(super) fn of(header: BatchHeader<'_>) -> Self {
+        let (timestamp_ms, timestamp_mask) = match header.append_time_ms() {
+            Some(time_ms) => (time_ms, 0),
+            None => (i64::from_be_bytes(header.field(BASE_TIMESTAMP)), !0),
+        };
+        Self { offset: header.base_offset(), timestamp_ms, timestamp_mask }
+    }
+}
+
+/// Some or all of the records of one batch, ready to be read.
 #[derive(Debug)]
-pub struct Body<'a> {
-    header: BatchHeader<'a>,
+pub struct Body {
+    origin: Origin,
     bytes: Bytes,
 }
 
-impl<'a> Body<'a> {
-    pub(super) fn new(header: BatchHeader<'a>, bytes: Bytes) -> Self {
-        Self { header, bytes }
+impl Body {
+    pub(super) fn new(origin: Origin, bytes: Bytes) -> Self {
+        Self { origin, bytes }
     }
 
     /// The records, in offset order. Ends after the first error.
     pub fn records(&self) -> Records<'_> {
-        Records::new(self.header, &self.bytes)
+        Records::new(self.origin, &self.bytes)
+    }
+
+    /// The size of the records, expanded.
+    pub fn size_bytes(&self) -> usize {
+        self.bytes.len()
     }
 
     /// Turns a key or value of one of [`Self::records`] into an owned buffer without copying it.
@@ -36,7 +61,7 @@ impl<'a> Body<'a> {
 pub struct Record<'a> {
     /// Its place in the partition.
     pub offset: i64,
-    /// Milliseconds since the Unix epoch, as the producer gave them.
+    /// Milliseconds since the Unix epoch, as the producer or the broker gave them.
     pub timestamp_ms: i64,
     /// Null and empty are different keys.
     pub key: Option<&'a [u8]>,
@@ -50,18 +75,13 @@ pub struct Record<'a> {
 /// Iterates over a batch's records.
 #[derive(Debug)]
 pub struct Records<'a> {
-    base_offset: i64,
-    base_timestamp_ms: i64,
+    origin: Origin,
     rest: &'a [u8],
 }
 
 impl<'a> Records<'a> {
-    pub(super) fn new(header: BatchHeader<'_>, rest: &'a [u8]) -> Self {
-        Self {
-            base_offset: header.base_offset(),
-            base_timestamp_ms: i64::from_be_bytes(header.field(BASE_TIMESTAMP)),
-            rest,
-        }
+    pub(super) fn new(origin: Origin, rest: &'a [u8]) -> Self {
+        Self { origin, rest }
     }
 
     #[inline]
@@ -69,8 +89,9 @@ impl<'a> Records<'a> {
         let start = self.rest;
         let mut fields = take_nullable(&mut self.rest)??;
         let _attributes = fields.split_off_first()?;
-        let timestamp_ms = self.base_timestamp_ms.wrapping_add(varint::take(&mut fields)?);
-        let offset = self.base_offset.wrapping_add(varint::take_i32(&mut fields)?.into());
+        let timestamp_delta = varint::take(&mut fields)? & self.origin.timestamp_mask;
+        let timestamp_ms = self.origin.timestamp_ms.wrapping_add(timestamp_delta);
+        let offset = self.origin.offset.wrapping_add(varint::take_i32(&mut fields)?.into());
         let key = take_nullable(&mut fields)?;
         let value = take_nullable(&mut fields)?;
         let header_count = u32::try_from(varint::take_i32(&mut fields)?).ok()?;

@@ -12,7 +12,15 @@ fn records() -> impl Strategy<Value = Vec<Owned>> {
     prop::collection::vec((any::<i64>(), bytes(), bytes(), headers), 1..8)
 }
 
+fn codecs() -> impl Strategy<Value = Option<Codec>> {
+    prop::option::weighted(0.8, prop::sample::select(&Codec::ALL[..]))
+}
+
 fn build(records: &[Owned]) -> ValidBatch {
+    build_with(None, records)
+}
+
+fn build_with(codec: Option<Codec>, records: &[Owned]) -> ValidBatch {
     let mut builder = BatchBuilder::default();
     for (timestamp_ms, key, value, headers) in records {
         let headers: Vec<_> = headers.iter().map(|(n, v)| (n.as_str(), v.as_deref())).collect();
@@ -21,7 +29,7 @@ fn build(records: &[Owned]) -> ValidBatch {
         builder.push(*timestamp_ms, key.as_deref(), value.as_deref(), &headers);
         assert!(builder.batch_bytes() <= limit);
     }
-    builder.finish(None).unwrap()
+    builder.finish_with(codec, None).unwrap()
 }
 
 fn read(batch: &Batch) -> Vec<(i64, Owned)> {
@@ -46,16 +54,20 @@ proptest! {
     }
 
     #[test]
-    fn a_built_batch_is_valid_and_reads_back(records in records()) {
-        let batch = build(&records);
+    fn a_built_batch_is_valid_and_reads_back(records in records(), codec in codecs()) {
+        let batch = build_with(codec, &records);
+        prop_assert_eq!(batch.header().codec(), Ok(codec));
         prop_assert_eq!(&Batch::validate(batch.bytes().clone()).unwrap(), &batch);
         prop_assert_eq!(read(&batch), (0..).zip(records).collect::<Vec<_>>());
     }
 
     #[test]
-    fn retained_records_keep_their_offsets(records in records(), mask in any::<u8>()) {
+    fn retained_records_keep_their_offsets(
+        records in records(), mask in any::<u8>(), codec in codecs(),
+    ) {
         let keep = |offset: i64| mask >> offset & 1 == 1;
-        let kept = build(&records).retain(|record| keep(record.offset)).unwrap();
+        let kept = build_with(codec, &records).retain(|record| keep(record.offset)).unwrap();
+        prop_assert!(kept.iter().all(|batch| batch.header().codec() == Ok(codec)));
         prop_assert!(kept.iter().all(|batch| batch.verify_checksum().is_ok()));
         let expected: Vec<_> = (0..).zip(records).filter(|(offset, _)| keep(*offset)).collect();
         prop_assert_eq!(kept.as_ref().map(read).unwrap_or_default(), expected);
@@ -64,8 +76,9 @@ proptest! {
     #[test]
     fn a_lying_batch_is_refused_or_readable(
         records in records(), at in any::<prop::sample::Index>(), byte in any::<u8>(),
+        codec in codecs(),
     ) {
-        let mut bytes = build(&records).bytes().to_vec();
+        let mut bytes = build_with(codec, &records).bytes().to_vec();
         *at.get_mut(&mut bytes) = byte;
         header::seal(&mut bytes);
         if let Ok(batch) = Batch::validate(bytes.into()) {

@@ -43,6 +43,8 @@ pub(super) struct Partition {
     pub(super) compacted_offset: i64,
     /// The size of the batches before `compacted_offset`.
     pub(super) compacted_bytes: u64,
+    /// When the last pass of compaction began, or 0 if there has been none since the start.
+    pub(super) compacted_at_ms: i64,
     /// Set while compaction has tombstones to remove.
     pub(super) horizon: Option<Horizon>,
     /// Compaction has failed, and is not to be tried again before this.

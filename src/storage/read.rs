@@ -251,6 +251,7 @@ impl Log {
         let start_offset = self.status(key).start_offset;
         cursor.skip_search();
         cursor.timestamp_ms_min = time_ms;
+        let mut quota = runtime::Quota::new(Batch::SCAN_BYTES_PER_YIELD);
         while let Some((segment, entries)) = cursor.next().await? {
             for entry in entries.into_iter().filter(|entry| entry.max_timestamp_ms >= time_ms) {
                 let plan =
@@ -258,12 +259,15 @@ impl Log {
                 runtime::yield_now().await;
                 let mut payload = self.load(plan).await?.pop().unwrap_or_default();
                 while let Ok(Some(batch)) = Batch::split(&mut payload) {
-                    let Ok(body) = batch.body() else { continue };
-                    let mut records = body.records().flatten();
-                    if let Some(record) =
-                        records.find(|r| r.timestamp_ms >= time_ms && r.offset >= start_offset)
-                    {
-                        return Ok(Some((record.offset, record.timestamp_ms)));
+                    if batch.header().max_timestamp_ms() < time_ms {
+                        continue;
+                    }
+                    let found = batch.scan(&mut quota, |record| {
+                        (record.timestamp_ms >= time_ms && record.offset >= start_offset)
+                            .then_some((record.offset, record.timestamp_ms))
+                    });
+                    if let Ok(Some(found)) = found.await {
+                        return Ok(Some(found));
                     }
                 }
             }

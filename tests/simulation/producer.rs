@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use streamflow::broker::{Appends, Broker, BrokerError};
-use streamflow::record::{BatchBuilder, ProducerStamp, ValidBatch};
+use streamflow::record::{BatchBuilder, Codec, ProducerStamp, ValidBatch};
 use streamflow::runtime;
 
 use crate::model::{BATCH_HEADER, BatchId};
@@ -100,15 +100,16 @@ impl Producer {
                 &headers,
             );
         }
-        if builder.batch_bytes() > segment_bytes {
-            world.count(Event::BatchAboveSegmentSize);
-        }
         let stamp = self.is_idempotent.then(|| {
             let first = ProducerStamp { id: self.number as i64, epoch: self.epoch, sequence: 0 };
             let next = self.next_stamps.entry(target.key()).or_insert(first);
             std::mem::replace(next, next.advanced(builder.record_count()))
         });
-        let batch = builder.finish(stamp).unwrap();
+        let codec = rng.choice(Codec::ALL).filter(|_| rng.u8(..8) == 0);
+        let batch = builder.finish_with(codec, stamp).unwrap();
+        if batch.bytes().len() > segment_bytes {
+            world.count(Event::BatchAboveSegmentSize);
+        }
         records.send(target.key(), self.number, batch.clone());
         self.unacknowledged.push(Outgoing { id, target: target.clone(), batch });
     }

@@ -59,6 +59,7 @@ fn code(error: &BrokerError) -> Code {
         InvalidConfig(_) => Code::InvalidConfig,
         InvalidBatch(error) => batch_code(error),
         BatchTooLarge { .. } => Code::MessageTooLarge,
+        InvalidTimestamp { .. } => Code::InvalidTimestamp,
         KeyRequired => Code::InvalidRecord,
         Sequence(SequenceError::OutOfOrder { .. }) => Code::OutOfOrderSequenceNumber,
         Sequence(SequenceError::StaleEpoch { .. }) => Code::InvalidProducerEpoch,
@@ -75,6 +76,8 @@ fn batch_code(error: &InvalidBatch) -> Code {
     match error {
         InvalidBatch::Checksum => Code::CorruptMessage,
         InvalidBatch::Magic(_) => Code::UnsupportedForMessageFormat,
+        InvalidBatch::Codec(_) => Code::UnsupportedCompressionType,
+        _ if error.is_too_large() => Code::MessageTooLarge,
         _ => Code::InvalidRecord,
     }
 }

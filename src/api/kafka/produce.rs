@@ -66,12 +66,19 @@ impl Kafka<'_> {
                     part_bytes = 0;
                 }
                 part_bytes += batch.len();
+                let mut append_time_ms = None;
                 match &topic {
                     _ if refusal.is_some() => {}
-                    Ok(topic) => appends.admit(topic, partition.index, batch).await,
+                    Ok(topic) => {
+                        append_time_ms = appends.admit(topic, partition.index, batch).await
+                    }
                     Err(error) => appends.refuse(error.clone()),
                 }
-                partitions.push(PartitionProduceResponse::default().with_index(partition.index));
+                partitions.push(
+                    PartitionProduceResponse::default()
+                        .with_index(partition.index)
+                        .with_log_append_time_ms(append_time_ms.unwrap_or(-1)),
+                );
             }
             topics.push(
                 TopicProduceResponse::default()
@@ -134,6 +141,9 @@ impl Producing {
             };
             partition.error_code = code_of(&outcome);
             partition.error_message = causes.message(&outcome);
+            if outcome.is_err() {
+                partition.log_append_time_ms = -1;
+            }
             partition.base_offset = outcome.unwrap_or(-1);
         }
         header.reply(outbox, &self.response)

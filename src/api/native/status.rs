@@ -24,12 +24,14 @@ impl From<&BrokerError> for ErrorCode {
             UnknownTopic(_) | UnknownTopicId | TopicDeleted | UnknownPartition { .. } => {
                 ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
             }
+            InvalidBatch(error) if error.is_too_large() => ErrorCode::INVALID_MESSAGE_SIZE,
             InvalidTopicName(_)
             | TopicExists(_)
             | InvalidPartitionCount(_)
             | InvalidReplicationFactor { .. }
             | InvalidConfig(_)
             | KeyRequired
+            | InvalidTimestamp { .. }
             | InvalidBatch(_) => ErrorCode::INVALID_MESSAGE,
             Group(GroupError::UnknownMember | GroupError::UnknownGroup(_)) => {
                 ErrorCode::UNKNOWN_MEMBER

@@ -9,8 +9,8 @@ use super::{Native, Refusal, decode};
 use crate::api::connection::Outbox;
 use crate::api::frames::fetch_for;
 use crate::broker::{Appends, BrokerError, Fetch, FetchTarget, Topic};
-use crate::record::{Batch, BatchBuilder, InvalidBatch};
-use crate::runtime;
+use crate::record::{Batch, BatchBuilder, InvalidBatch, Record};
+use crate::runtime::{self, Quota};
 use crate::wire::v1::{self, Message, Messages};
 use crate::wire::{ErrorCode, Status};
 
@@ -69,7 +69,7 @@ impl Native<'_> {
             if batches.is_empty() || count_max == 0 {
                 break;
             }
-            reply.add(batches).map_err(BrokerError::from)?;
+            reply.add(batches).await.map_err(BrokerError::from)?;
             fetch.targets[0].offset = reply.offset;
             if reply.count > 0 {
                 outbox.borrow_mut().reservations.extend(fetched.reservations);
@@ -116,26 +116,33 @@ struct ReplyBuilder {
 }
 
 impl ReplyBuilder {
-    fn add(&mut self, buffers: Vec<Bytes>) -> Result<(), InvalidBatch> {
+    async fn add(&mut self, buffers: Vec<Bytes>) -> Result<(), InvalidBatch> {
+        let mut quota = Quota::new(Batch::SCAN_BYTES_PER_YIELD);
         for mut buffer in buffers {
             while let Some(batch) = Batch::split(&mut buffer)? {
-                for record in batch.body()?.records() {
-                    let crate::record::Record { offset, timestamp_ms, key, value, .. } = record?;
-                    let message = Message { offset, timestamp_ms, key, value };
-                    let fits = self.encoded.len() + message.encoded_bytes() <= self.bytes_max;
-                    if offset < self.offset {
-                        continue;
-                    }
-                    if self.count == self.count_max || (self.count > 0 && !fits) {
-                        return Ok(());
-                    }
-                    message.encode(&mut self.encoded);
-                    self.count += 1;
+                let add = |record: Record<'_>| (!self.has_taken(record)).then_some(());
+                if batch.scan(&mut quota, add).await?.is_some() {
+                    return Ok(());
                 }
                 self.offset = batch.header().end_offset();
             }
         }
         Ok(())
+    }
+
+    /// Adds the record if it is wanted. Returns false if the reply is full.
+    fn has_taken(&mut self, Record { offset, timestamp_ms, key, value, .. }: Record<'_>) -> bool {
+        if offset < self.offset {
+            return true;
+        }
+        let message = Message { offset, timestamp_ms, key, value };
+        let fits = self.encoded.len() + message.encoded_bytes() <= self.bytes_max;
+        if self.count == self.count_max || (self.count > 0 && !fits) {
+            return false;
+        }
+        message.encode(&mut self.encoded);
+        self.count += 1;
+        true
     }
 }
 

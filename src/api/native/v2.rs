@@ -66,7 +66,7 @@ impl Native<'_> {
             let topic = self.broker.topic_for_writing(&name).await;
             for v2::ProducePartition { partition, batch } in partitions {
                 match &topic {
-                    Ok(topic) => appends.admit(topic, partition, batch).await,
+                    Ok(topic) => _ = appends.admit(topic, partition, batch).await,
                     Err(error) => appends.refuse(error.clone()),
                 }
             }

@@ -65,6 +65,7 @@ impl From<BrokerError> for ApiError {
             | InvalidReplicationFactor { .. }
             | InvalidConfig(_)
             | KeyRequired
+            | InvalidTimestamp { .. }
             | InvalidBatch(_)
             | Sequence(_)
             | OffsetOutOfRange { .. } => StatusCode::BAD_REQUEST,

@@ -222,7 +222,7 @@ impl Details {
         out.extend_from_slice(br#","replicationFactor":"#);
         put(out, replication_factor)?;
         out.extend_from_slice(br#","config":"#);
-        put(out, &BTreeMap::from_iter(config.values()))?;
+        put(out, &BTreeMap::from_iter(config.notable_values()))?;
         out.extend_from_slice(br#","partitions":["#);
         Ok(())
     }

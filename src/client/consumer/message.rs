@@ -16,7 +16,7 @@ pub struct Message {
     pub partition: u32,
     /// Its place in the partition.
     pub offset: i64,
-    /// Milliseconds since the Unix epoch, as the producer gave them.
+    /// Milliseconds since the Unix epoch, from the producer or, if the topic says so, the broker.
     pub timestamp_ms: i64,
     /// Null and empty are different keys.
     pub key: Option<Bytes>,
@@ -27,7 +27,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub(super) fn new(topic: Name, partition: u32, record: Record<'_>, body: &Body<'_>) -> Self {
+    pub(super) fn new(topic: Name, partition: u32, record: Record<'_>, body: &Body) -> Self {
         let share = |bytes: Option<&[u8]>| bytes.map(|bytes| body.share(bytes));
         Self {
             topic,

@@ -14,7 +14,7 @@ use super::gather::{Source, cost};
 use super::sieve::Sieve;
 use super::sorted::Outputs;
 use super::{ITEMS_PER_YIELD, Policy, RETRY_DELAYS, Topics};
-use crate::record::{Batch, InvalidBatch, Record};
+use crate::record::{Batch, Body, InvalidBatch, RECORDS_PER_BYTE_MAX, Record, Thinner};
 use crate::runtime::{self, Quota};
 use crate::storage::error::Result;
 use crate::storage::partition::{Horizon, Partition};
@@ -24,7 +24,6 @@ use crate::storage::{Log, LogGroup, PartitionKey, StorageError};
 const PASS_SEGMENTS_MAX: u64 = 4;
 /// A partition is copied for its tombstones alone at no more than this rate, on average.
 const TOMBSTONE_PASS_BYTES_PER_MS: u64 = 1000;
-const RECORD_BYTES_MIN: u64 = 7;
 
 /// One partition in a pass.
 struct Job {
@@ -35,6 +34,10 @@ struct Job {
     /// the end.
     offsets: Range<i64>,
     size_bytes: u64,
+    started_at_ms: i64,
+    /// From here on, records are too young to be replaced or to replace others.
+    young_offset: i64,
+    young_bytes: u64,
     /// Tombstones before this offset have been kept for long enough.
     expired_offset: i64,
     /// The numbers of its records in the sieve.
@@ -46,7 +49,7 @@ struct Job {
 }
 
 impl Job {
-    /// A job for a partition that is at least half new, or whose tombstones are due.
+    /// A job for a partition that is at least half new, or whose new records or tombstones are due.
     fn new(key: PartitionKey, partition: &Partition, policy: Policy, now_ms: i64) -> Option<Self> {
         let retention_ms =
             policy.tombstone_retention_ms.filter(|_| partition.compact_from <= runtime::now())?;
@@ -54,14 +57,20 @@ impl Job {
         let expired = partition.horizon.filter(|_| age_ms >= Some(retention_ms));
         let has_rested =
             age_ms >= Some((partition.size_bytes / TOMBSTONE_PASS_BYTES_PER_MS) as i64);
+        let waited_ms = now_ms.saturating_sub(partition.compacted_at_ms).saturating_abs();
+        let is_overdue = policy.compaction_lag_ms_max.is_some_and(|lag_ms| waited_ms >= lag_ms);
         let is_dirty = partition.compacted_offset < partition.end_offset
-            && partition.size_bytes >= 2 * partition.compacted_bytes;
+            && waited_ms >= policy.compaction_lag_ms_min
+            && (is_overdue || partition.size_bytes >= 2 * partition.compacted_bytes);
         (is_dirty || (expired.is_some() && has_rested)).then(|| Self {
             key,
             group: partition.group,
             policy,
             offsets: partition.start_offset..partition.next_offset,
             size_bytes: partition.size_bytes,
+            started_at_ms: now_ms,
+            young_offset: partition.next_offset,
+            young_bytes: 0,
             expired_offset: expired.map_or(0, |horizon| horizon.offset),
             numbers: 0..0,
             has_expired_tombstones: false,
@@ -74,11 +83,32 @@ impl Job {
     fn tombstone_expiry(&self, record: &Record<'_>) -> Option<bool> {
         let is_tombstone = record.key.is_some() && record.value.is_none();
         (is_tombstone && record.offset + 1 < self.offsets.end)
-            .then_some(record.offset < self.expired_offset)
+            .then_some(record.offset < self.expired_offset.min(self.young_offset))
+    }
+
+    /// Takes in the next batch. Returns whether it is one of those that are left alone for now.
+    fn note_if_young(&mut self, batch: &Batch) -> bool {
+        let (header, lag_ms) = (batch.header(), self.policy.compaction_lag_ms_min);
+        if lag_ms > 0 && header.max_timestamp_ms() > self.started_at_ms.saturating_sub(lag_ms) {
+            self.young_offset = self.young_offset.min(header.base_offset());
+        }
+        let is_young = header.base_offset() >= self.young_offset;
+        self.young_bytes += if is_young { batch.bytes().len() as u64 } else { 0 };
+        is_young
+    }
+
+    /// Whether the record with that number in the sieve stays.
+    fn keeps(&self, record: &Record<'_>, number: usize, replaced: &FixedBitSet) -> bool {
+        let is_last = record.offset + 1 == self.offsets.end;
+        is_last
+            || !(replaced.contains(number)
+                || record.offset < self.offsets.start
+                || self.tombstone_expiry(record) == Some(true))
     }
 
     fn apply(&self, partition: &mut Partition, now_ms: i64) {
-        partition.compacted_offset = self.offsets.end;
+        partition.compacted_at_ms = self.started_at_ms;
+        partition.compacted_offset = self.young_offset;
         partition.compacted_bytes = self.size_bytes;
         if let Some((orders, size_bytes)) = &self.copy {
             partition.first_order = orders.start;
@@ -88,8 +118,9 @@ impl Job {
             partition.compacted_bytes = *size_bytes;
             partition.oldest = None;
         }
+        partition.compacted_bytes = partition.compacted_bytes.saturating_sub(self.young_bytes);
         let pending = partition.horizon.filter(|horizon| horizon.offset > self.expired_offset);
-        let fresh = Horizon { offset: self.offsets.end, time_ms: now_ms };
+        let fresh = Horizon { offset: self.young_offset, time_ms: now_ms };
         partition.horizon = self.has_other_tombstones.then_some(pending.unwrap_or(fresh));
     }
 }
@@ -191,7 +222,10 @@ impl Log {
     /// Numbers the jobs' records, and returns the numbers of those that a later one replaces.
     async fn find_replaced(&self, jobs: &mut [Job]) -> Result<FixedBitSet> {
         let record_count_max = |job: &Job| {
-            job.offsets.end.abs_diff(job.offsets.start).min(job.size_bytes / RECORD_BYTES_MIN)
+            job.offsets
+                .end
+                .abs_diff(job.offsets.start)
+                .min(job.size_bytes.saturating_mul(RECORDS_PER_BYTE_MAX))
         };
         let mut sieve = Sieve::new(self, jobs.iter().map(record_count_max).sum());
         let (mut source, mut quota) = (source(self, jobs), Quota::new(ITEMS_PER_YIELD));
@@ -202,12 +236,18 @@ impl Log {
                     job.numbers.start = sieve.record_count();
                 }
                 while let Some(batch) = Batch::split(&mut payload).map_err(unreadable(job.key))? {
-                    for record in batch.body().map_err(unreadable(job.key))?.records() {
-                        let record = record.map_err(unreadable(job.key))?;
-                        job.has_expired_tombstones |= job.tombstone_expiry(&record) == Some(true);
-                        job.has_other_tombstones |= job.tombstone_expiry(&record) == Some(false);
-                        sieve.add(job.key, record.key).await?;
-                        quota.spend(1).await;
+                    let is_young = job.note_if_young(&batch);
+                    for body in batch.parts().map_err(unreadable(job.key))? {
+                        let body = body.map_err(unreadable(job.key))?;
+                        quota.spend(expansion_cost(&batch, &body)).await;
+                        for record in body.records() {
+                            let record = record.map_err(unreadable(job.key))?;
+                            let expiry = job.tombstone_expiry(&record);
+                            job.has_expired_tombstones |= expiry == Some(true);
+                            job.has_other_tombstones |= expiry == Some(false);
+                            sieve.add(job.key, record.key.filter(|_| !is_young)).await?;
+                            quota.spend(1).await;
+                        }
                     }
                 }
                 job.numbers.end = sieve.record_count();
@@ -250,23 +290,78 @@ async fn copy_survivors(
         for (entry, mut payload) in entries {
             let job = job_for(jobs, entry.key);
             while let Some(batch) = Batch::split(&mut payload).map_err(unreadable(job.key))? {
-                quota.spend(cost(batch.bytes()) + batch.header().record_count() as usize).await;
-                let kept = batch.retain(|record| {
-                    let is_replaced =
-                        job.numbers.next().is_some_and(|number| replaced.contains(number));
-                    let is_last = record.offset + 1 == job.offsets.end;
-                    is_last
-                        || !(is_replaced
-                            || record.offset < job.offsets.start
-                            || job.tombstone_expiry(record) == Some(true))
-                });
-                let Some(kept) = kept.map_err(unreadable(job.key))? else { continue };
-                let order = outputs.push(job.key, job.group, kept.bytes()).await?;
-                let (orders, size_bytes) = job.copy.get_or_insert((order..order, 0));
-                orders.end = order + 1;
-                *size_bytes += kept.bytes().len() as u64;
+                copy_batch(&batch, job, replaced, outputs, &mut quota).await?;
             }
         }
     }
     outputs.finish().await
+}
+
+async fn copy_batch(
+    batch: &Batch,
+    job: &mut Job,
+    replaced: &FixedBitSet,
+    outputs: &mut Outputs<'_>,
+    quota: &mut Quota,
+) -> Result<()> {
+    let (unreadable, record_count) = (unreadable(job.key), batch.header().record_count() as usize);
+    let numbers = job.numbers.start..(job.numbers.start + record_count).min(replaced.len());
+    job.numbers.start = numbers.end;
+    quota.spend(cost(batch.bytes())).await;
+
+    // Most batches lose nothing, and those stay as their producers compressed them.
+    let mut is_whole = !replaced.contains_any_in_range(numbers.clone());
+    let base_offset = batch.header().base_offset();
+    let may_expire = job.has_expired_tombstones && base_offset < job.expired_offset;
+    if is_whole && (may_expire || base_offset < job.offsets.start) {
+        for body in batch.parts().map_err(&unreadable)? {
+            let body = body.map_err(&unreadable)?;
+            // None of them is replaced, so any of their numbers will do.
+            is_whole &=
+                body.records().flatten().all(|one| job.keeps(&one, numbers.start, replaced));
+            quota.spend(expansion_cost(batch, &body) + record_count).await;
+        }
+    }
+    if is_whole {
+        return put_copy(batch, job, outputs).await;
+    }
+
+    let (mut thinner, mut number) = (Thinner::new(batch).map_err(&unreadable)?, numbers.start);
+    for body in batch.parts().map_err(&unreadable)? {
+        let body = body.map_err(&unreadable)?;
+        quota.spend(expansion_cost(batch, &body)).await;
+        for record in body.records() {
+            let record = record.map_err(&unreadable)?;
+            if job.keeps(&record, number, replaced)
+                && let Some(full) = thinner.push(&record)
+            {
+                put_copy(&full, job, outputs).await?;
+            }
+            while thinner.work() {
+                runtime::yield_now().await;
+            }
+            number += 1;
+            quota.spend(1).await;
+        }
+    }
+    let Some(kept) = thinner.finish() else { return Ok(()) };
+    put_copy(&kept, job, outputs).await
+}
+
+async fn put_copy(batch: &Batch, job: &mut Job, outputs: &mut Outputs<'_>) -> Result<()> {
+    let order = outputs.push(job.key, job.group, batch.bytes()).await?;
+    let (orders, size_bytes) = job.copy.get_or_insert((order..order, 0));
+    orders.end = order + 1;
+    *size_bytes += batch.bytes().len() as u64;
+    Ok(())
+}
+
+/// The items that expanding a part, and perhaps compressing it again, counts as. An empty part is a
+/// whole step through a large record.
+fn expansion_cost(batch: &Batch, part: &Body) -> usize {
+    match part.size_bytes() {
+        _ if !batch.header().is_compressed() => 0,
+        0 => ITEMS_PER_YIELD,
+        size_bytes => 32 + size_bytes / 128,
+    }
 }

@@ -44,6 +44,10 @@ pub struct Policy {
     pub retention_bytes: Option<u64>,
     /// Set if only the latest record of each key stays: how long a tombstone does.
     pub tombstone_retention_ms: Option<i64>,
+    /// Compaction stops at the first batch whose latest timestamp is younger than this.
+    pub compaction_lag_ms_min: i64,
+    /// New records wait no longer than this for compaction, however few they are.
+    pub compaction_lag_ms_max: Option<i64>,
 }
 
 /// What the cleaner needs to know about topics. Every answer must be current.

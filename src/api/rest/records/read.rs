@@ -14,8 +14,8 @@ use crate::api::rest::reply::{self, Room, put};
 use crate::api::rest::request::Name;
 use crate::api::rest::{Api, wait_for_memory};
 use crate::broker::{BrokerError, Fetch, FetchTarget, PartitionRef};
-use crate::record::Batch;
 use crate::record::json::Stored;
+use crate::record::{Batch, EXPANDED_BYTES_MAX};
 
 const LIMIT_DEFAULT: u64 = 100;
 const LIMIT_MAX: u64 = 10_000;
@@ -85,7 +85,10 @@ impl Page {
                 wait_for_memory(api.broker.fetch(fetch, &api.memory().replies)).await??;
             let Some((_, found)) = fetched.partitions.pop() else { break };
             let found = found?;
-            let size_bytes = found.batches.iter().map(Bytes::len).sum();
+            let size_bytes = match found.batches.iter().any(|bytes| Batch::any_compressed(bytes)) {
+                true => EXPANDED_BYTES_MAX,
+                false => found.batches.iter().map(Bytes::len).sum(),
+            };
             let add = move || self.add(found.batches).map(|()| self);
             self = api.convert(size_bytes, add).await?;
             if size_bytes == 0 || self.offset >= found.status.end_offset {
@@ -99,15 +102,17 @@ impl Page {
         let damaged = |error| ApiError::internal(BrokerError::InvalidBatch(error));
         for mut buffer in buffers {
             while let Some(batch) = Batch::split(&mut buffer).map_err(damaged)? {
-                for record in batch.body().map_err(damaged)?.records() {
-                    let record = &record.map_err(damaged)?;
-                    if self.is_full() {
-                        return Ok(());
-                    }
-                    if record.offset >= self.offset {
-                        self.json.extend((self.count > 0).then_some(b','));
-                        put(&mut self.json, &Stored { partition: self.partition, record })?;
-                        self.count += 1;
+                for body in batch.parts().map_err(damaged)? {
+                    for record in body.map_err(damaged)?.records() {
+                        let record = &record.map_err(damaged)?;
+                        if self.is_full() {
+                            return Ok(());
+                        }
+                        if record.offset >= self.offset {
+                            self.json.extend((self.count > 0).then_some(b','));
+                            put(&mut self.json, &Stored { partition: self.partition, record })?;
+                            self.count += 1;
+                        }
                     }
                 }
                 // Compaction can leave a batch with no records at or after the offset.

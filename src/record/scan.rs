@@ -1,0 +1,95 @@
+//! Reading batches on a core that has other work, for any number of clients at once.
+//!
+//! An expansion holds memory while it yields, so a core has two lanes, with room for one each. A
+//! batch that takes one step needs neither. One that goes on enters the first, and moves to the
+//! second if it turns out huge, so that ordinary batches do not queue behind those. While it waits
+//! for a lane it holds nothing, and afterwards it expands again what it has been through.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::Mutex;
+
+use super::validate::Census;
+use super::{Batch, BatchHeader, InvalidBatch, Record, ValidBatch};
+use crate::runtime::{self, Quota};
+
+/// After how many steps an expansion enters each lane.
+const LANE_STEPS: [usize; 2] = [1, 16];
+/// A byte that is expanded counts as this many plain ones, and a decoder as this many bytes.
+const EXPANSION_COST: usize = 4;
+const DECODER_COST_BYTES: usize = 8 << 10;
+
+thread_local! {
+    static LANES: [Arc<Mutex<()>>; 2] = Default::default();
+}
+
+impl Batch {
+    /// How many bytes the [`Quota`] of a [`Self::scan`] should allow between yields.
+    pub const SCAN_BYTES_PER_YIELD: usize = 1 << 20;
+
+    /// Shows `visit` each record until it returns something. Must run on a core.
+    pub async fn scan<T>(
+        &self,
+        quota: &mut Quota,
+        mut visit: impl FnMut(Record<'_>) -> Option<T>,
+    ) -> Result<Option<T>, InvalidBatch> {
+        let mut read = |body: super::Body| {
+            let found = body.records().find_map(|record| record.map(&mut visit).transpose());
+            found.transpose().map(|found| (found, body.size_bytes()))
+        };
+        if !self.header().is_compressed() {
+            let (found, size_bytes) = read(self.body()?)?;
+            quota.spend(size_bytes).await;
+            return Ok(found);
+        }
+
+        let (mut _turn, mut visited_count) = (None, 0);
+        'expansion: loop {
+            let mut parts = self.parts()?;
+            for _ in 0..visited_count {
+                parts.next().transpose()?;
+                runtime::yield_now().await;
+            }
+            loop {
+                let outcome = parts.next().map_or(Ok((None, 0)), |body| read(body?));
+                if parts.is_done() || !matches!(outcome, Ok((None, _))) {
+                    drop((parts, _turn));
+                    // How far a failed step got is not known.
+                    let size_bytes = outcome.as_ref().map_or(Self::SCAN_BYTES_PER_YIELD, |o| o.1);
+                    quota.spend(DECODER_COST_BYTES + EXPANSION_COST * size_bytes).await;
+                    return outcome.map(|(found, _)| found);
+                }
+                visited_count += 1;
+                if let Some(lane) = LANE_STEPS.iter().position(|&steps| steps == visited_count) {
+                    let lane = LANES.with(|lanes| lanes[lane].clone());
+                    _turn = lane.clone().try_lock_owned().ok();
+                    if _turn.is_none() {
+                        drop(parts);
+                        _turn = Some(lane.lock_owned().await);
+                        continue 'expansion;
+                    }
+                }
+                runtime::yield_now().await;
+            }
+        }
+    }
+
+    /// [`Self::validate`], with the yields and the bounded memory of [`Self::scan`].
+    pub async fn validate_paced(
+        bytes: Bytes,
+        quota: &mut Quota,
+    ) -> Result<ValidBatch, InvalidBatch> {
+        quota.spend(bytes.len()).await;
+        if !BatchHeader::new(&bytes).is_some_and(BatchHeader::is_compressed) {
+            return Self::validate(bytes);
+        }
+        let batch = Self::with_valid_header(bytes)?;
+        let mut census = Census::new(batch.header());
+        // Boxed, so that the future of a plain batch stays small.
+        match Box::pin(batch.scan(quota, |record| census.add(&record).err())).await? {
+            Some(error) => Err(error),
+            None => census.finish(batch),
+        }
+    }
+}
