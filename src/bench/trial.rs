@@ -113,7 +113,9 @@ impl<'a> Bench<'a> {
             })
         });
         if let Some(stream) = &background {
-            server.create_topic(stream, &[])?;
+            let mut config = args.topic_config.clone();
+            config.retain(|(name, _)| !name.starts_with("retention."));
+            server.create_topic(stream, &config)?;
         }
         let mut passes = Vec::new();
         for (label, partitions) in [("replay-one", 1), ("replay-all", case.shape.partitions)] {

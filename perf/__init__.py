@@ -1,0 +1,1 @@
+"""StreamFlow beside other brokers, on one machine. README.md has the method."""

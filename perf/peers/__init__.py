@@ -1,0 +1,1 @@
+"""One module for each broker that StreamFlow is compared with."""
