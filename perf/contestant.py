@@ -34,9 +34,11 @@ class Setup:
 
     def limits(self, workload: str) -> list[str]:
         """The options that end a run, which every load generator takes."""
+        # The first write to a partition is slow in Kafka, and `wide` has a thousand.
+        warmup_seconds = self.seconds / (2 if workload == "wide" else 4)
         return [
             f"--duration={round(self.seconds * 1000)}ms",
-            f"--warmup={round(self.seconds * 250)}ms",
+            f"--warmup={round(warmup_seconds * 1000)}ms",
             f"--bytes-max={self.run_bytes_max(workload)}",
         ]
 

@@ -30,13 +30,16 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def pinned(cores: frozenset[int], command: Command) -> list[str]:
+    return ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, command)]
+
+
 @contextmanager
 def child(
     command: Command, cores: frozenset[int], stdout: int, stderr: int
 ) -> Iterator["subprocess.Popen[str]"]:
     """Starts a process that ends with the block, or with this process if that is killed."""
-    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))]
-    words = ["setpriv", "--pdeathsig=KILL", *pinned, *map(str, command)]
+    words = ["setpriv", "--pdeathsig=KILL", *pinned(cores, command)]
     with subprocess.Popen(words, stdout=stdout, stderr=stderr, text=True, cwd=ROOT) as process:
         try:
             yield process

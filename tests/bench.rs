@@ -112,8 +112,12 @@ fn committing_groups_are_compared_with_none_and_verified() {
 
 #[test]
 fn groups_commit_during_a_replay() {
-    let results = results("replay --records-max 4096 --against broker --committing-groups 1000");
-    assert!(medians(&results, "replay-all", "broker")["verified_groups"].as_f64().unwrap() >= 2.0);
+    for protocol in ["native", "kafka"] {
+        let flags = "replay --records-max 4096 --against broker --committing-groups 1000";
+        let results = results(&format!("{flags} --protocol {protocol}"));
+        let figures = medians(&results, "replay-all", "broker");
+        assert!(figures["verified_groups"].as_f64().unwrap() >= 2.0);
+    }
 }
 
 #[test]

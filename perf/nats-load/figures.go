@@ -43,7 +43,7 @@ type meter struct {
 }
 
 func startMeter() meter {
-	return meter{time.Now(), cpuSeconds(*pid), cpuSeconds(os.Getpid()), procField("io", "read_bytes:")}
+	return meter{time.Now(), cpuSeconds(server.process.Pid), cpuSeconds(os.Getpid()), procField("io", "read_bytes:")}
 }
 
 // figures describes records that took elapsed, with the latencies that w saw meanwhile.
@@ -76,6 +76,6 @@ func cpuSeconds(process int) float64 {
 }
 
 func procField(file, name string) float64 {
-	words := strings.Fields(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/%s", *pid, file)))))
+	words := strings.Fields(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/%s", server.process.Pid, file)))))
 	return must(strconv.ParseFloat(words[slices.Index(words, name)+1], 64))
 }

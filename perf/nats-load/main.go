@@ -1,5 +1,5 @@
 // Command nats-load puts NATS JetStream under one of the loads of `streamflow bench`, reads back
-// what it wrote, and prints figures with the same names.
+// what it wrote, and prints figures with the same names. The server's command follows the flags.
 package main
 
 import (
@@ -32,15 +32,14 @@ type shape struct {
 func (s *shape) parse(text string) error { return json.Unmarshal([]byte(text), s) }
 
 var (
-	address       = flag.String("address", "", "the server, as HOST:PORT")
-	pid           = flag.Int("pid", 0, "the server's process")
+	address       = flag.String("address", "", "where the server will listen, as HOST:PORT")
 	streams       = flag.Int("streams", 1, "streams that share the partitions, each of which is a subject")
 	publishing    = flag.String("publishing", "async", "async, fast or atomic")
 	duration      = flag.Duration("duration", 3*time.Second, "how long to write")
 	warmup        = flag.Duration("warmup", 500*time.Millisecond, "how long to write before that")
 	bytesMax      = flag.Int("bytes-max", 1<<30, "stop after this many bytes of values")
 	beforeWriting = flag.String("before-writing", "", "a shell command to run before the warm-up")
-	beforeReplay  = flag.String("before-replay", "", "a shell command that empties the server's caches")
+	beforeReplay  = flag.String("before-replay", "", "a shell command that drops the server's files from the page cache")
 )
 
 func main() {
@@ -49,10 +48,12 @@ func main() {
 	flag.Func("replay-during", "replay what was written, beside this load", during.parse)
 	flag.Parse()
 	log.SetFlags(0)
-	if *address == "" || *pid == 0 || load.Producers == 0 || publishers[*publishing] == nil {
-		log.Fatal("-address, -pid and -shape are needed, and -publishing is async, fast or atomic")
+	if *address == "" || flag.NArg() == 0 || load.Producers == 0 || publishers[*publishing] == nil {
+		log.Fatal("-address, -shape and the server's command are needed, and -publishing is async, fast or atomic")
 	}
 
+	startServer()
+	defer stopServer(os.Kill)
 	written := newTopic("load", load)
 	shell(*beforeWriting)
 	records := *bytesMax / load.RecordBytes
@@ -82,6 +83,8 @@ func replay(stored *topic, partitions int, background *topic) figures {
 	if len(stored.streams) != stored.Partitions {
 		log.Fatal("a replay needs a stream for each partition")
 	}
+	stopServer(os.Interrupt)
+	startServer()
 	shell(*beforeReplay)
 	writer := newWriter(background)
 	connections := connectAll(min(replayConsumers, partitions))

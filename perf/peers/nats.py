@@ -79,16 +79,15 @@ class Nats(Contestant):
             config = Path(directory, "server.conf")
             settings = {"listen": address, "jetstream": jetstream}
             config.write_text(json.dumps(settings, ensure_ascii=False))
-            command: machine.Command = [BINARIES / "nats-server", "--config", config]
-            with machine.server(command, port, Path(directory, "server.log")) as server:
-                load = [
-                    f"--address={address}",
-                    f"--pid={server.pid}",
-                    f"--shape={json.dumps(shape)}",
-                    f"--streams={layout.streams}",
-                    f"--publishing={layout.publishing}",
-                ]
-                output = machine.run([BINARIES / "nats-load", *load, *options], machine.LOAD_CORE)
+            server = machine.pinned(machine.BROKER_CORE, [BINARIES / "nats-server", "-c", config])
+            load = [
+                f"--address={address}",
+                f"--shape={json.dumps(shape)}",
+                f"--streams={layout.streams}",
+                f"--publishing={layout.publishing}",
+            ]
+            command: machine.Command = [BINARIES / "nats-load", *load, *options, "--", *server]
+            output = machine.run(command, machine.LOAD_CORE)
         os.sync()
         return dict(json.loads(output))
 
