@@ -63,7 +63,16 @@ enum Action {
 
 pub(super) fn run(Args { action, api }: Args) -> anyhow::Result<()> {
     match action {
-        Action::List { json } => api.print_names(GROUPS, json),
+        Action::List { json: true } => api.print_names(GROUPS, true),
+        Action::List { json: false } => {
+            let reply = api.call(Method::GET, &[GROUPS], None)?;
+            let ids = Vec::<String>::deserialize(reply).context(UNEXPECTED_REPLY)?;
+            // Kafka's clients can choose ids that a terminal would act on.
+            ids.iter().try_for_each(|id| match id.contains(char::is_control) {
+                true => print_line(format_args!("{id:?}")),
+                false => print_line(id),
+            })
+        }
         Action::Describe { group, json } => {
             let reply = api.call(Method::GET, &[GROUPS, &group], None)?;
             if json {

@@ -133,7 +133,9 @@ impl Kafka<'_> {
                 .map(|share| (owned(&share.member_id), Bytes::copy_from_slice(&share.assignment)))
                 .collect(),
         };
-        let outcome = self.broker.sync_classic(&request.group_id, sync).await;
+        let group = owned(&request.group_id);
+        drop(request);
+        let outcome = self.broker.sync_classic(&group, sync).await;
         let response = SyncGroupResponse::default().with_error_code(coordinator_code(&outcome));
         let Ok(synced) = outcome else { return call.reply(&response) };
         self.reserve_group_reply(call, synced.assignment.len()).await;

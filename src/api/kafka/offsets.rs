@@ -36,7 +36,7 @@ impl Kafka<'_> {
     ) -> Result<(), Refused> {
         let identity = identity(&request.member_id, &request.group_instance_id);
         let committer = match request.generation_id_or_member_epoch {
-            ..0 => Committer::Outsider,
+            ..0 if identity.member.is_empty() => Committer::Outsider,
             generation => Committer::Classic(identity, generation),
         };
         let catalog = self.broker.catalog();

@@ -81,6 +81,7 @@ impl Broker {
     pub async fn describe_group(&self, id: &str) -> Result<GroupDescription> {
         let owned_id: Arc<str> = id.into();
         let describe = move |visit: &mut Visit<'_>| {
+            check_known_or_valid(&owned_id, visit)?;
             check_exists(&owned_id, visit)?;
             Ok(describe(&owned_id, visit))
         };
@@ -132,10 +133,7 @@ impl Broker {
         };
         let owned_id = id.to_owned();
         self.visit_group(id, move |visit| {
-            // Only Kafka's clients can create a group that native ones could not name.
-            if check_exists(&owned_id, visit).is_err() {
-                check_id("group", &owned_id)?;
-            }
+            check_known_or_valid(&owned_id, visit)?;
             check_empty(visit)?;
             visit.check_room_for(partitions.iter().map(|partition| partition.key))?;
             partitions
@@ -174,6 +172,11 @@ impl Broker {
 pub(super) fn check_exists(id: &str, visit: &Visit<'_>) -> Result<(), GroupError> {
     let exists = visit.member_count() > 0 || !visit.offsets().is_empty();
     exists.then_some(()).ok_or_else(|| GroupError::UnknownGroup(id.to_owned()))
+}
+
+/// Only Kafka's clients can bring in an id that breaks the native rule.
+fn check_known_or_valid(id: &str, visit: &Visit<'_>) -> Result<(), GroupError> {
+    check_exists(id, visit).or_else(|_| check_id("group", id).map(drop))
 }
 
 fn check_empty(visit: &Visit<'_>) -> Result<(), GroupError> {

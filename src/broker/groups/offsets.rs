@@ -52,7 +52,8 @@ pub enum Committer {
         /// The generation in which it last joined.
         generation: i32,
     },
-    /// A member of a classic group, in the generation given. It may commit any.
+    /// A member of a classic group, in the generation given. It may commit any. A negative
+    /// generation is good only in an empty group.
     Classic(Identity, i32),
 }
 
@@ -176,6 +177,7 @@ impl Offsets {
 fn check_committer(visit: &mut Visit<'_>, committer: &Committer) -> Result<(), GroupError> {
     let now = visit.now;
     match committer {
+        Committer::Classic(_, ..0) if visit.member_count() == 0 => Ok(()),
         Committer::Classic(identity, generation) => {
             visit.classic_mut().allow_commit(identity, *generation, now)
         }
