@@ -30,9 +30,9 @@ def test_unknown_partition(client):
         assert client.call(fetch("t", partition, 0)) == Fetched(UNKNOWN, [])
 
 
-def test_no_topic_is_created_when_that_is_turned_off(broker):
+def test_no_topic_is_created_when_that_is_turned_off(broker, connect):
     broker.kill_and_restart("--auto-create-topics", "false")
-    client = broker.connect()
+    client = connect()
     assert client.call(produce("t", 0, ONE)) == Produced(UNKNOWN, -1)
     assert client.call(metadata()).topics == []
 
@@ -81,9 +81,9 @@ def test_a_message_may_have_nearly_ten_mebibytes(client):
         assert reply == Produced(Error.INVALID_MESSAGE_SIZE, -1)
 
 
-def test_storage_full_refuses_writes_and_still_serves_reads(broker):
-    broker.connect().call(produce("t", 0, ONE))
+def test_storage_full_refuses_writes_and_still_serves_reads(broker, connect):
+    connect().call(produce("t", 0, ONE))
     broker.kill_and_restart("--disk-reserve", "1000PB")
-    client = broker.connect()
+    client = connect()
     assert client.call(produce("t", 0, ONE)) == Produced(Error.STORAGE_FULL, -1)
     assert client.call(fetch("t", 0, 0)) == Fetched(Error.NONE, ONE)

@@ -129,41 +129,41 @@ def test_mixed_subscriptions_are_refused(broker, client):
     assert join(client, "b", ["u", "t"]).partitions == []
 
 
-def test_offsets_and_members_survive_a_kill(broker):
-    client = broker.connect()
+def test_offsets_and_members_survive_a_kill(broker, connect):
+    client = connect()
     pair = settled_pair(client)
     groups = [f"grüppe / {index}" for index in range(100)]
     for offset, group in enumerate(groups):
         assert client.call(offset_commit(group, "t", 5, offset)) == Error.NONE
 
     broker.kill_and_restart()
-    client = broker.connect()
+    client = connect()
     assert [client.call(offset_fetch(group, "t", 5)).offset for group in groups] == list(range(100))
     assert (beat(client, "a"), beat(client, "b")) == (Error.NONE, Error.NONE)
     assert (join(client, "a"), join(client, "b")) == pair
 
 
-def test_a_kill_does_not_cut_a_hand_over_short(broker):
-    client = broker.connect()
+def test_a_kill_does_not_cut_a_hand_over_short(broker, connect):
+    client = connect()
     join(client, "a")
     join(client, "b")
 
     broker.kill_and_restart()
-    client = broker.connect()
+    client = connect()
     assert join(client, "b").partitions == []
     assert beat(client, "a") == Error.REJOIN_GROUP
     assert sorted(join(client, "a").partitions + join(client, "b").partitions) == ALL
 
 
-def test_a_topic_that_is_created_again_has_no_old_offsets(broker):
-    client = broker.connect()
+def test_a_topic_that_is_created_again_has_no_old_offsets(broker, connect):
+    client = connect()
     for group in ("asked at once", "asked later"):
         assert client.call(offset_commit(group, "t", 0, 9)) == Error.NONE
     broker.rest("DELETE", "/topics/t")
     broker.create_topic("t", 1)
     assert client.call(offset_fetch("asked at once", "t", 0)) == NO_OFFSET
     broker.kill_and_restart()
-    assert broker.connect().call(offset_fetch("asked later", "t", 0)) == NO_OFFSET
+    assert connect().call(offset_fetch("asked later", "t", 0)) == NO_OFFSET
 
 
 def test_errors_keep_the_shape_of_their_replies(client):

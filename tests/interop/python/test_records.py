@@ -21,8 +21,8 @@ def numbered(count, start=0):
     return [Message(b"k%05d" % n, b"v%099d" % n, 1000 + n, n) for n in range(start, start + count)]
 
 
-def test_the_bytes_on_the_wire(broker):
-    client = broker.connect()
+def test_the_bytes_on_the_wire(connect):
+    client = connect()
     message = "0000001a 0000000000000000 0000000000000007 ffffffff 00000002 6869"
     exchanges = [
         (
@@ -140,13 +140,13 @@ def test_only_produce_creates_a_topic(client):
     assert sorted(client.call(metadata()).topics) == [("one", 3), ("two", 3)]
 
 
-def test_topics_and_acknowledged_records_survive_sigkill(broker):
+def test_topics_and_acknowledged_records_survive_sigkill(broker, connect):
     for start in range(0, 150, 50):
         for partition in range(3):
-            reply = broker.connect().call(produce("t", partition, numbered(50, start)))
+            reply = connect().call(produce("t", partition, numbered(50, start)))
             assert reply == Produced(Error.NONE, start)
         broker.kill_and_restart()
-        client = broker.connect()
+        client = connect()
         assert client.call(metadata()).topics == [("t", 3)]
         for partition in range(3):
             assert client.call(fetch("t", partition, 0)).messages == numbered(start + 50)
