@@ -10,6 +10,7 @@ mod errors;
 mod fetch;
 mod group_admin;
 mod groups;
+mod newer_groups;
 mod offsets;
 mod partitions;
 mod produce;
@@ -69,7 +70,7 @@ macro_rules! apis {
                     $($((ApiKey::$key, $min..=$max) => {
                         Box::pin(self.$handler(call, call.header.decode(body)?)).await
                     })?)*
-                    (ApiKey::ApiVersions, _) => call.reply_in_version(0, &versions(true)),
+                    (ApiKey::ApiVersions, _) => call.reply_in_version(0, &self.versions(true)),
                     (key, version) => Err(Refused::Unsupported { key: key as i16, version }),
                 }
             }
@@ -106,16 +107,8 @@ apis! {
     IncrementalAlterConfigs 0..=1 => incremental_alter_configs,
     OffsetDelete 0..=0 => offset_delete,
     DescribeCluster 0..=2 => describe_cluster,
-}
-
-/// A client that is `too_new` asks again, in a version from the list.
-fn versions(too_new: bool) -> ApiVersionsResponse {
-    let describe = |&(key, min, max): &(ApiKey, i16, i16)| {
-        ApiVersion::default().with_api_key(key as i16).with_min_version(min).with_max_version(max)
-    };
-    ApiVersionsResponse::default()
-        .with_error_code(if too_new { ResponseError::UnsupportedVersion.code() } else { 0 })
-        .with_api_keys(APIS.iter().map(describe).collect())
+    ConsumerGroupHeartbeat 0..=1 => refuse_consumer_protocol,
+    ShareGroupHeartbeat 1..=1 => refuse_share_group,
 }
 
 impl<'a> Kafka<'a> {
@@ -145,7 +138,21 @@ impl<'a> Kafka<'a> {
     ) -> Result<(), Refused> {
         let software = request.client_software_name;
         self.is_librdkafka.set(software.contains("rdkafka") || software.starts_with("confluent-"));
-        call.reply(&versions(false))
+        call.reply(&self.versions(false))
+    }
+
+    /// A client that is `too_new` asks again, in a version from the list.
+    fn versions(&self, too_new: bool) -> ApiVersionsResponse {
+        let is_offered = |key| self.is_librdkafka.get() || !newer_groups::KEYS.contains(key);
+        let offered = APIS.iter().filter(|(key, ..)| is_offered(key)).map(|&(key, min, max)| {
+            ApiVersion::default()
+                .with_api_key(key as i16)
+                .with_min_version(min)
+                .with_max_version(max)
+        });
+        ApiVersionsResponse::default()
+            .with_error_code(if too_new { ResponseError::UnsupportedVersion.code() } else { 0 })
+            .with_api_keys(offered.collect())
     }
 
     /// The cluster's id with the topic's in its last four bytes, so no table is needed.
