@@ -468,3 +468,13 @@ fn a_waiting_join_does_not_hold_up_a_shutdown() {
         assert_eq!(error(response.error_code), Some(NotCoordinator));
     }
 }
+
+#[test]
+fn large_joins_that_wait_leave_memory_for_the_join_that_they_wait_for() {
+    let server = Server::smallest();
+    let mut first = Member::alone(&server, "g");
+    first.request = join_request("g", &[0; 32 << 10]).with_member_id(first.request.member_id);
+    let mut others = [(); 20].map(|()| Member::new(&server, join_request("g", &[0; 32 << 10])));
+    others.iter_mut().for_each(|member| member.start_join(9));
+    assert_eq!(first.join(9).members.len(), 21);
+}

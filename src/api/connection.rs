@@ -50,6 +50,8 @@ pub(super) enum Framing<P> {
 pub(super) struct Outbox {
     pub(super) chunks: Chunks,
     pub(super) reservations: Vec<Reservation>,
+    /// That of the request being answered. One that waits for other requests must give it up.
+    pub(super) request: Option<Reservation>,
 }
 
 pub(super) trait Protocol {
@@ -200,6 +202,7 @@ impl<'a, P: Protocol> Connection<'a, P> {
             });
             let Some(request) = self.flush_unless_ready(next).await? else { break };
 
+            self.outbox.borrow_mut().request = request.reservation;
             let mut answer = pin!(self.protocol.answer(request.pending, &self.outbox));
             // A query can wait for long, and its client loses nothing by asking again elsewhere.
             let answer = poll_fn(|context| match answer.as_mut().poll(context) {
@@ -210,7 +213,8 @@ impl<'a, P: Protocol> Connection<'a, P> {
                 return self.flush().await.and(Err(error));
             }
 
-            self.outbox.borrow_mut().reservations.extend(request.reservation);
+            let reservation = self.outbox.borrow_mut().request.take();
+            self.outbox.borrow_mut().reservations.extend(reservation);
             self.unanswered_bytes.update(|bytes| bytes - request.size_bytes);
             self.has_query.update(|has_query| has_query && !request.is_query);
             self.paused_reader.take().into_iter().for_each(Waker::wake);

@@ -42,6 +42,12 @@ fn check_count(count: usize) -> Result<(), Refused> {
     (count <= LISTED_MEMBERS_MAX).then_some(()).ok_or(Refused::TooManyItems)
 }
 
+/// From here on the group accounts for the payloads, and the requests that this one waits for
+/// may need its memory.
+fn release_request(call: &Call<'_>) {
+    call.outbox.borrow_mut().request = None;
+}
+
 impl Kafka<'_> {
     pub(super) async fn reserve_group_reply(&self, call: &Call<'_>, size_bytes: usize) {
         if size_bytes > SMALL_REPLY_BYTES {
@@ -57,6 +63,7 @@ impl Kafka<'_> {
         check_count(request.protocols.len())?;
         let (group, join) = (owned(&request.group_id), self.read_join(call, request));
         let (member, protocol_type) = (join.member.clone(), join.protocol_type.clone());
+        release_request(call);
         let outcome = self.broker.join_classic(&group, join).await;
 
         let response = JoinGroupResponse::default().with_error_code(coordinator_code(&outcome));
@@ -135,6 +142,7 @@ impl Kafka<'_> {
         };
         let group = owned(&request.group_id);
         drop(request);
+        release_request(call);
         let outcome = self.broker.sync_classic(&group, sync).await;
         let response = SyncGroupResponse::default().with_error_code(coordinator_code(&outcome));
         let Ok(synced) = outcome else { return call.reply(&response) };

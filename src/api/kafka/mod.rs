@@ -183,7 +183,11 @@ impl<'a> Kafka<'a> {
         mut frame: Bytes,
         outbox: &RefCell<Outbox>,
     ) -> Result<(), Refused> {
-        let (header, client_id) = Header::take(&mut frame)?;
+        let (header, mut client_id) = Header::take(&mut frame)?;
+        // These give up their memory while they wait, so nothing may keep the frame.
+        if matches!(header.key, ApiKey::JoinGroup | ApiKey::SyncGroup) {
+            client_id = call::text(&client_id);
+        }
         self.dispatch(&Call { header, client_id, outbox }, frame).await
     }
 }
