@@ -24,7 +24,7 @@ pub enum InvalidBatch {
     #[error("the batch's attributes {0:#06x} are not supported")]
     Attributes(u16),
     /// The batch is part of a transaction, or marks the end of one.
-    #[error("transactional and control batches are not supported")]
+    #[error("the batch's attributes mark it as part of a transaction, which is not supported")]
     Transactional,
     /// The attributes name no [`Codec`].
     #[error("the batch's compression type {0} is none of gzip, snappy, lz4 and zstd")]

@@ -105,12 +105,9 @@ impl BatchBuilder {
         producer: Option<ProducerStamp>,
     ) -> Option<ValidBatch> {
         let last_offset_delta = self.record_count.checked_sub(1)?;
-        if codec.is_some() {
+        if let Some(codec) = codec {
             let (header, records) = self.bytes.split_at(BatchHeader::BYTES);
-            let mut encoder = Encoder::new(codec, header.to_vec());
-            encoder.expect_bytes(records.len());
-            encoder.write(records);
-            self.bytes = encoder.finish();
+            self.bytes = Encoder::compress(codec, header, records);
         }
         let batch = Batch::edited(self.bytes, |batch| {
             BatchHeader::assign(batch, 0, -1);

@@ -11,14 +11,20 @@ use super::{BATCH_BYTES_MAX, Batch, BatchHeader, Body, InvalidBatch, varint};
 /// A compressed record may be as large as a plain one.
 const RECORD_BYTES_MAX: usize = BATCH_BYTES_MAX - BatchHeader::BYTES;
 
+/// No step of a decoder makes more than this.
+const STEP_BYTES_MAX: usize = 1 << 20;
+
 /// Iterates over runs of a batch's records, and ends after the first error. Each takes about a
 /// millisecond at most to expand, and may be empty. A plain batch has one.
 pub struct Parts {
     origin: Origin,
     /// `None` once the last part has been taken.
     source: Option<Source>,
-    /// The start of a record.
-    pending: Vec<u8>,
+    /// The last part, of `given_bytes`, and then the start of a record.
+    buffer: Bytes,
+    given_bytes: usize,
+    /// The size of that record, if it is known.
+    next_bytes: usize,
 }
 
 enum Source {
@@ -34,7 +40,13 @@ impl Batch {
             None => Source::Plain(stored),
             Some(codec) => Source::Compressed(Decoder::new(codec, stored)?),
         };
-        Ok(Parts { origin: Origin::of(header), source: Some(source), pending: Vec::new() })
+        Ok(Parts {
+            origin: Origin::of(header),
+            source: Some(source),
+            buffer: Bytes::new(),
+            given_bytes: 0,
+            next_bytes: 0,
+        })
     }
 
     /// Opens all the batch's records at once. A compressed batch can take long, and
@@ -56,23 +68,32 @@ impl Parts {
         self.source.is_none()
     }
 
+    /// The size of the record that the next part starts with, or 0 if that is not known.
+    pub fn next_record_bytes(&self) -> usize {
+        self.next_bytes
+    }
+
     fn expand(&mut self, mut decoder: Decoder) -> Result<Bytes, InvalidBatch> {
-        if decoder.step(&mut self.pending)? {
-            return Ok(std::mem::take(&mut self.pending).into());
+        // Unless the caller has kept some of the last part, one buffer serves for all.
+        let mut buffer = match std::mem::take(&mut self.buffer).try_into_mut() {
+            Ok(unique) => {
+                let mut buffer = Vec::from(unique);
+                buffer.drain(..self.given_bytes);
+                buffer
+            }
+            Err(shared) => shared[self.given_bytes..].to_vec(),
+        };
+        if self.next_bytes > 0 {
+            // All at once, so that a large record is not moved as it grows.
+            let size_bytes = (self.next_bytes + STEP_BYTES_MAX).next_multiple_of(STEP_BYTES_MAX);
+            buffer.reserve_exact(size_bytes - buffer.len());
         }
-        let (whole_bytes, next_bytes) = whole_records(&self.pending)?;
-        let mut part = Vec::new();
-        if whole_bytes > 0 {
-            // With room to spare, so that a large record is not moved as it grows.
-            part = Vec::with_capacity(next_bytes + (1 << 20));
-            part.extend_from_slice(&self.pending[whole_bytes..]);
-            std::mem::swap(&mut part, &mut self.pending);
-            part.truncate(whole_bytes);
-        } else {
-            self.pending.reserve_exact((next_bytes + (1 << 20)).saturating_sub(self.pending.len()));
+        if decoder.step(&mut buffer)? {
+            return Ok(buffer.into());
         }
-        self.source = Some(Source::Compressed(decoder));
-        Ok(part.into())
+        (self.given_bytes, self.next_bytes) = whole_records(&buffer)?;
+        (self.buffer, self.source) = (buffer.into(), Some(Source::Compressed(decoder)));
+        Ok(self.buffer.slice(..self.given_bytes))
     }
 }
 

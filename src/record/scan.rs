@@ -14,8 +14,9 @@ use super::validate::Census;
 use super::{Batch, BatchHeader, InvalidBatch, Record, ValidBatch};
 use crate::runtime::{self, Quota};
 
-/// After how many steps an expansion enters each lane.
-const LANE_STEPS: [usize; 2] = [1, 16];
+/// An expansion is huge after this many steps, or once it meets a record of this size.
+const HUGE_STEPS: usize = 16;
+const HUGE_RECORD_BYTES: usize = 1 << 20;
 /// A byte that is expanded counts as this many plain ones, and a decoder as this many bytes.
 const EXPANSION_COST: usize = 4;
 const DECODER_COST_BYTES: usize = 8 << 10;
@@ -44,7 +45,7 @@ impl Batch {
             return Ok(found);
         }
 
-        let (mut _turn, mut visited_count) = (None, 0);
+        let (mut _turn, mut in_huge_lane, mut visited_count) = (None, None, 0);
         'expansion: loop {
             let mut parts = self.parts()?;
             for _ in 0..visited_count {
@@ -61,8 +62,11 @@ impl Batch {
                     return outcome.map(|(found, _)| found);
                 }
                 visited_count += 1;
-                if let Some(lane) = LANE_STEPS.iter().position(|&steps| steps == visited_count) {
-                    let lane = LANES.with(|lanes| lanes[lane].clone());
+                let is_huge =
+                    visited_count >= HUGE_STEPS || parts.next_record_bytes() > HUGE_RECORD_BYTES;
+                if Some(is_huge) > in_huge_lane {
+                    in_huge_lane = Some(is_huge);
+                    let lane = LANES.with(|lanes| lanes[usize::from(is_huge)].clone());
                     _turn = lane.clone().try_lock_owned().ok();
                     if _turn.is_none() {
                         drop(parts);

@@ -21,6 +21,7 @@ pub struct Thinner {
     offsets: Range<i64>,
     record_count: u32,
     encoder: Option<Encoder>,
+    /// What the encoder has not had, after `written_bytes`. Without a codec, the whole batch.
     pending: Vec<u8>,
     written_bytes: usize,
 }
@@ -49,13 +50,16 @@ impl Thinner {
         if self.original_codec.is_some() {
             // Snappy has the worst bound, of a sixth more.
             let needed_bytes = Encoder::HELD_BYTES_MAX + record.encoded.len() / 6 * 7;
-            let size_bytes = self.encoder.as_ref().map_or(0, Encoder::size_bytes);
+            let size_bytes = self.encoder.as_ref().map_or(self.pending.len(), Encoder::size_bytes);
             if size_bytes + needed_bytes > BATCH_BYTES_MAX {
                 full = self.cut(record.offset);
             }
             if self.record_count == 0 {
                 self.codec = self.original_codec.filter(|_| needed_bytes <= BATCH_BYTES_MAX);
             }
+        }
+        if self.record_count == 0 && self.codec.is_none() {
+            self.pending.extend_from_slice(&self.header);
         }
         self.record_count += 1;
         if self.offsets.start == self.original().base_offset() {
@@ -69,11 +73,20 @@ impl Thinner {
     /// Compresses for about a millisecond at most. Returns false if there was too little to do.
     pub fn work(&mut self) -> bool {
         let waiting = &self.pending[self.written_bytes..];
-        if self.original_codec.is_none() || waiting.len() < GATHERED_BYTES_MAX {
+        let Some(codec) = self.codec.filter(|_| waiting.len() >= GATHERED_BYTES_MAX) else {
             self.pending.drain(..std::mem::take(&mut self.written_bytes));
             return false;
-        }
-        let new = || Encoder::new(self.codec, self.header.to_vec());
+        };
+        let new = || {
+            // Large records get room for all, so that they are not moved as it grows.
+            let mut out = Vec::with_capacity(if waiting.len() > Encoder::HELD_BYTES_MAX {
+                BATCH_BYTES_MAX
+            } else {
+                0
+            });
+            out.extend_from_slice(&self.header);
+            Encoder::new(codec, out)
+        };
         self.encoder.get_or_insert_with(new).write(&waiting[..GATHERED_BYTES_MAX]);
         self.written_bytes += GATHERED_BYTES_MAX;
         true
@@ -91,19 +104,21 @@ impl Thinner {
     /// Ends the current batch before `end_offset`, unless it is empty.
     fn cut(&mut self, end_offset: i64) -> Option<Batch> {
         let record_count = Some(std::mem::take(&mut self.record_count)).filter(|&n| n > 0)?;
-        let mut encoder = self.encoder.take().unwrap_or_else(|| {
-            let mut encoder = Encoder::new(self.codec, self.header.to_vec());
-            encoder.expect_bytes(self.pending.len());
-            encoder
-        });
-        encoder.write(&self.pending[std::mem::take(&mut self.written_bytes)..]);
-        self.pending.clear();
+        let pending = std::mem::take(&mut self.pending);
+        let bytes = match (self.encoder.take(), self.codec) {
+            (Some(mut encoder), _) => {
+                encoder.write(&pending[std::mem::take(&mut self.written_bytes)..]);
+                encoder.finish()
+            }
+            (None, Some(codec)) => Encoder::compress(codec, &self.header, &pending),
+            (None, None) => pending,
+        };
 
         let base_offset = std::mem::replace(&mut self.offsets.start, end_offset);
         let original = self.original();
         let skipped_count = base_offset.wrapping_sub(original.base_offset()) as u32;
         let last_offset_delta = (end_offset.wrapping_sub(base_offset) as u32).wrapping_sub(1);
-        Some(Batch::edited(encoder.finish(), |batch| {
+        Some(Batch::edited(bytes, |batch| {
             header::set(batch, header::BASE_OFFSET, base_offset.to_be_bytes());
             header::set(batch, header::LAST_OFFSET_DELTA, last_offset_delta.to_be_bytes());
             header::set(batch, header::RECORD_COUNT, record_count.to_be_bytes());

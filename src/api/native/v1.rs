@@ -10,7 +10,7 @@ use crate::api::connection::Outbox;
 use crate::api::frames::fetch_for;
 use crate::broker::{Appends, BrokerError, Fetch, FetchTarget, Topic};
 use crate::record::{Batch, BatchBuilder, InvalidBatch, Record};
-use crate::runtime::{self, Quota};
+use crate::runtime::{self, Budget, Quota, Reservation};
 use crate::wire::v1::{self, Message, Messages};
 use crate::wire::{ErrorCode, Status};
 
@@ -58,21 +58,42 @@ impl Native<'_> {
             offset: request.offset,
             count_max,
             bytes_max: reply_bytes_max,
+            room_bytes: usize::MAX,
             ..Default::default()
         };
+        let mut prepaid: Option<Reservation> = None;
         // Compaction can leave a batch with no records at or after the offset.
         while reply.count == 0 {
-            let mut fetched =
-                fetch_for(self.socket, self.broker, self.memory, fetch.clone()).await?;
+            let mut fetched = match prepaid {
+                None => fetch_for(self.socket, self.broker, self.memory, fetch.clone()).await?,
+                Some(_) => {
+                    self.broker.fetch(fetch.clone(), &Budget::new(usize::MAX).into()).await?
+                }
+            };
             let Some((_, found)) = fetched.partitions.pop() else { break };
             let batches = found?.batches;
             if batches.is_empty() || count_max == 0 {
                 break;
             }
+            // The memory for compressed batches does not cover the messages that they expand to.
+            if prepaid.is_none() && batches.iter().any(|bytes| Batch::any_compressed(bytes)) {
+                let room = self.memory.replies.try_reserve_spare(reply_bytes_max);
+                reply.room_bytes = if room.is_some() { reply_bytes_max } else { 0 };
+                fetched.reservations.extend(room);
+            }
+            let stored_bytes = batches.iter().map(Bytes::len).sum();
             reply.add(batches).await.map_err(BrokerError::from)?;
             fetch.targets[0].offset = reply.offset;
             if reply.count > 0 {
-                outbox.borrow_mut().reservations.extend(fetched.reservations);
+                let reservations = fetched.reservations.into_iter().chain(prepaid.take());
+                outbox.borrow_mut().reservations.extend(reservations);
+            } else if let Some(first_bytes) = reply.lacking_bytes.take() {
+                // Waiting for memory while holding some could deadlock, so the batches are read again.
+                drop((fetched, prepaid));
+                let sendable_bytes = self.socket.room_to_send().await.unwrap_or(0);
+                reply.room_bytes = first_bytes.max(reply_bytes_max.min(sendable_bytes));
+                fetch.bytes_max = stored_bytes;
+                prepaid = Some(self.memory.replies.reserve(stored_bytes + reply.room_bytes).await);
             }
         }
         let messages = Messages { count: reply.count as i32, encoded: reply.encoded.into() };
@@ -111,6 +132,10 @@ struct ReplyBuilder {
     offset: i64,
     count_max: usize,
     bytes_max: usize,
+    /// What there is memory for. Unlike `bytes_max`, it holds for the first message too.
+    room_bytes: usize,
+    /// The size of the first message, if there was no room for it.
+    lacking_bytes: Option<usize>,
     count: usize,
     encoded: Vec<u8>,
 }
@@ -136,8 +161,12 @@ impl ReplyBuilder {
             return true;
         }
         let message = Message { offset, timestamp_ms, key, value };
-        let fits = self.encoded.len() + message.encoded_bytes() <= self.bytes_max;
-        if self.count == self.count_max || (self.count > 0 && !fits) {
+        let size_bytes = self.encoded.len() + message.encoded_bytes();
+        if self.count == self.count_max || (self.count > 0 && size_bytes > self.bytes_max) {
+            return false;
+        }
+        if size_bytes > self.room_bytes {
+            self.lacking_bytes = Some(size_bytes);
             return false;
         }
         message.encode(&mut self.encoded);

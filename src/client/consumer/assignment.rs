@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Message;
 use crate::client::Error;
-use crate::record::{Batch, InvalidBatch};
+use crate::record::{Batch, InvalidBatch, Parts};
 use crate::wire::{Name, v2};
 
 /// With many partitions, a fetch brings this much of a few rather than a little of each.
@@ -27,7 +27,49 @@ struct Cursor {
 struct OpenBatch {
     key: PartitionKey,
     messages: std::vec::IntoIter<Message>,
+    /// What comes after `messages`.
+    parts: Parts,
+    /// The offset after the last record that has been read from the parts.
+    next_offset: i64,
     end_offset: i64,
+}
+
+impl OpenBatch {
+    fn new(key: &PartitionKey, batch: &Batch, from: i64) -> Result<Self, InvalidBatch> {
+        batch.verify_checksum()?;
+        let (messages, end_offset) = (Default::default(), batch.header().end_offset());
+        Ok(Self {
+            key: key.clone(),
+            messages,
+            parts: batch.parts()?,
+            next_offset: from,
+            end_offset,
+        })
+    }
+
+    /// Reads on until there is a message, and returns its offset.
+    fn peek(&mut self) -> Result<Option<i64>, InvalidBatch> {
+        while self.messages.len() == 0
+            && let Some(body) = self.parts.next().transpose()?
+        {
+            let mut messages = Vec::with_capacity(self.record_count_guess(body.size_bytes()));
+            for record in body.records() {
+                let record = record?;
+                if record.offset >= self.next_offset {
+                    messages.push(Message::new(self.key.0.clone(), self.key.1, record, &body));
+                }
+            }
+            self.next_offset =
+                messages.last().map_or(self.next_offset, |last| last.offset.saturating_add(1));
+            self.messages = messages.into_iter();
+        }
+        Ok(self.messages.as_slice().first().map(|message| message.offset))
+    }
+
+    fn record_count_guess(&self, size_bytes: usize) -> usize {
+        const RECORD_BYTES_MIN: usize = 7;
+        (self.end_offset.abs_diff(self.next_offset) as usize).min(size_bytes / RECORD_BYTES_MIN)
+    }
 }
 
 /// Call [`Self::poll_fetch`] and [`Self::handle_reply`] in turn, and [`Self::take`] for the records.
@@ -140,7 +182,11 @@ impl Assignment {
             if let Some(open) = &mut self.open {
                 taken.extend(open.messages.by_ref().take(records_max - taken.len()));
                 // Compaction may have removed the batch's last records.
-                let next = open.messages.as_slice().first().map(|message| message.offset);
+                let next = open.peek().unwrap_or_else(|cause| {
+                    self.fetched.push_front((open.key.clone(), Err(cause.into())));
+                    open.end_offset = open.next_offset;
+                    None
+                });
                 if let Some(cursor) = self.cursors.get_mut(&open.key) {
                     cursor.position = cursor.position.max(next.unwrap_or(open.end_offset));
                 }
@@ -149,7 +195,7 @@ impl Assignment {
             }
             let Some((key, batch)) = self.fetched.pop_front() else { break };
             let Some(offset) = self.position(&key) else { continue };
-            match batch.and_then(|batch| Ok(open_batch(&key, &batch, offset)?)) {
+            match batch.and_then(|batch| Ok(OpenBatch::new(&key, &batch, offset)?)) {
                 Ok(open) => self.open = Some(open),
                 Err(cause) if taken.is_empty() => {
                     self.seek(key.clone(), offset);
@@ -180,19 +226,4 @@ pub(super) fn by_topic(positions: &[(PartitionKey, i64)]) -> Vec<v2::TopicPositi
         v2::TopicPositions { name: positions[0].0.0.clone(), partitions: partitions.collect() }
     });
     topics.collect()
-}
-
-fn open_batch(key: &PartitionKey, batch: &Batch, from: i64) -> Result<OpenBatch, InvalidBatch> {
-    batch.verify_checksum()?;
-    let body = batch.body()?;
-    let record_count = batch.header().record_count() as usize;
-    let mut messages = Vec::with_capacity(record_count.min(batch.bytes().len()));
-    for record in body.records() {
-        let record = record?;
-        if record.offset >= from {
-            messages.push(Message::new(key.0.clone(), key.1, record, &body));
-        }
-    }
-    let end_offset = batch.header().end_offset();
-    Ok(OpenBatch { key: key.clone(), messages: messages.into_iter(), end_offset })
 }

@@ -13,7 +13,6 @@ const GZIP_LEVEL: u32 = 3;
 const IN_MEMORY: &str = "compressing into memory cannot fail";
 
 pub(in crate::record) enum Encoder {
-    Plain(Vec<u8>),
     Gzip(Box<GzEncoder<Vec<u8>>>),
     Zstd(zstd::Encoder<'static, Vec<u8>>),
     Snappy(Blocks),
@@ -31,30 +30,34 @@ impl Encoder {
     pub(in crate::record) const HELD_BYTES_MAX: usize = 512 << 10;
 
     /// An encoder that appends to `out`.
-    pub(in crate::record) fn new(codec: Option<Codec>, out: Vec<u8>) -> Self {
-        let blocks =
-            |header: &[u8], put| Blocks { out: [&out, header].concat(), pending: Vec::new(), put };
+    pub(in crate::record) fn new(codec: Codec, out: Vec<u8>) -> Self {
+        let blocks = |mut out: Vec<u8>, header: &[u8], put| {
+            out.extend_from_slice(header);
+            Blocks { out, pending: Vec::new(), put }
+        };
         match codec {
-            None => Self::Plain(out),
-            Some(Codec::Gzip) => {
+            Codec::Gzip => {
                 Self::Gzip(Box::new(GzEncoder::new(out, flate2::Compression::new(GZIP_LEVEL))))
             }
-            Some(Codec::Zstd) => Self::Zstd(zstd::Encoder::new(out, 0).expect(IN_MEMORY)),
-            Some(Codec::Snappy) => Self::Snappy(blocks(snappy::XERIAL_HEADER, put_snappy)),
-            Some(Codec::Lz4) => Self::Lz4(blocks(lz4::PLAIN_HEADER, put_lz4)),
+            Codec::Zstd => Self::Zstd(zstd::Encoder::new(out, 0).expect(IN_MEMORY)),
+            Codec::Snappy => Self::Snappy(blocks(out, snappy::XERIAL_HEADER, put_snappy)),
+            Codec::Lz4 => Self::Lz4(blocks(out, lz4::PLAIN_HEADER, put_lz4)),
         }
     }
 
-    /// Says how much will be written, so that zstd sets up no more memory than that needs.
-    pub(in crate::record) fn expect_bytes(&mut self, size_bytes: usize) {
-        if let Self::Zstd(encoder) = self {
-            encoder.set_pledged_src_size(Some(size_bytes as u64)).expect(IN_MEMORY);
+    /// `header` and then `records`, compressed in one go.
+    pub(in crate::record) fn compress(codec: Codec, header: &[u8], records: &[u8]) -> Vec<u8> {
+        let mut encoder = Self::new(codec, header.to_vec());
+        // Knowing the size, zstd sets up no more memory than that needs.
+        if let Self::Zstd(encoder) = &mut encoder {
+            encoder.set_pledged_src_size(Some(records.len() as u64)).expect(IN_MEMORY);
         }
+        encoder.write(records);
+        encoder.finish()
     }
 
     pub(in crate::record) fn write(&mut self, bytes: &[u8]) {
         match self {
-            Self::Plain(out) => out.extend_from_slice(bytes),
             Self::Gzip(encoder) => encoder.write_all(bytes).expect(IN_MEMORY),
             Self::Zstd(encoder) => encoder.write_all(bytes).expect(IN_MEMORY),
             Self::Snappy(blocks) | Self::Lz4(blocks) => blocks.write(bytes),
@@ -64,9 +67,7 @@ impl Encoder {
     /// The size of the output so far.
     pub(in crate::record) fn size_bytes(&self) -> usize {
         match self {
-            Self::Plain(out) | Self::Snappy(Blocks { out, .. }) | Self::Lz4(Blocks { out, .. }) => {
-                out.len()
-            }
+            Self::Snappy(Blocks { out, .. }) | Self::Lz4(Blocks { out, .. }) => out.len(),
             Self::Gzip(encoder) => encoder.get_ref().len(),
             Self::Zstd(encoder) => encoder.get_ref().len(),
         }
@@ -74,7 +75,6 @@ impl Encoder {
 
     pub(in crate::record) fn finish(self) -> Vec<u8> {
         match self {
-            Self::Plain(out) => out,
             Self::Gzip(encoder) => encoder.finish().expect(IN_MEMORY),
             Self::Zstd(encoder) => encoder.finish().expect(IN_MEMORY),
             Self::Snappy(blocks) => blocks.finish(&[]),

@@ -29,8 +29,7 @@ const AFTER_MATCH_BYTES_MIN: usize = 6;
 pub(super) struct Frame {
     flags: u8,
     block_bytes_max: usize,
-    /// 0 if the frame does not say.
-    claimed_bytes: u64,
+    claimed_bytes: Option<u64>,
     expanded_bytes: u64,
     checksum: Xxh32,
     /// What is left of a block that is not compressed.
@@ -47,7 +46,8 @@ impl Frame {
         if flags & (INDEPENDENT | DICTIONARY) != INDEPENDENT {
             return Err(Flaw::Dependent);
         }
-        let claimed_bytes = if flags & CONTENT_SIZE == 0 { 0 } else { input.try_get_u64_le()? };
+        let claimed_bytes =
+            (flags & CONTENT_SIZE != 0).then(|| input.try_get_u64_le()).transpose()?;
         let checksum = xxh32(&descriptor[..descriptor.len() - input.len()], 0);
         ensure(input.try_get_u8()? == (checksum >> 8) as u8)?;
         Ok(Self {
@@ -105,7 +105,7 @@ impl Frame {
     }
 
     fn end(&self, input: &mut Bytes) -> Result<(), Flaw> {
-        ensure([0, self.expanded_bytes].contains(&self.claimed_bytes))?;
+        ensure(self.claimed_bytes.is_none_or(|bytes| bytes == self.expanded_bytes))?;
         let is_unchecked = self.flags & CONTENT_CHECKSUM == 0;
         ensure(is_unchecked || input.try_get_u32_le()? == self.checksum.digest())
     }

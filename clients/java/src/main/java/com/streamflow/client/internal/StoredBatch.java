@@ -7,6 +7,7 @@ import com.streamflow.client.StreamFlowException.Kind;
 import com.streamflow.common.model.Header;
 import com.streamflow.common.model.Message;
 import com.streamflow.common.model.TopicPartition;
+import java.io.IOException;
 import java.nio.BufferUnderflowException;
 import java.nio.ByteBuffer;
 import java.util.ArrayList;
@@ -15,6 +16,7 @@ import java.util.List;
 /** One fetched batch, whose length, format and checksum have been verified. */
 public final class StoredBatch {
   private static final int COMPRESSION_MASK = 0b111;
+  private static final int APPEND_TIME = 0b1000;
 
   private final ByteBuffer bytes;
 
@@ -40,9 +42,6 @@ public final class StoredBatch {
     if (bytes.getInt(BatchFormat.CRC) != BatchFormat.checksum(bytes)) {
       throw damaged("the batch's checksum does not match its content");
     }
-    if ((bytes.getShort(BatchFormat.ATTRIBUTES) & COMPRESSION_MASK) != 0) {
-      throw damaged("the batch is compressed, which this client cannot read");
-    }
     return new StoredBatch(bytes);
   }
 
@@ -53,7 +52,7 @@ public final class StoredBatch {
 
   /** The records at {@code fromOffset} and after it. */
   public List<Message> messages(TopicPartition source, long fromOffset) throws StreamFlowException {
-    ByteBuffer rest = bytes.duplicate().position(BatchFormat.HEADER_BYTES);
+    ByteBuffer rest = records();
     int claimed = bytes.getInt(BatchFormat.RECORD_COUNT);
     List<Message> messages = new ArrayList<>(Math.max(0, Math.min(claimed, rest.remaining())));
     try {
@@ -69,11 +68,25 @@ public final class StoredBatch {
     return messages;
   }
 
+  private ByteBuffer records() throws StreamFlowException {
+    ByteBuffer stored = bytes.duplicate().position(BatchFormat.HEADER_BYTES);
+    int codec = bytes.getShort(BatchFormat.ATTRIBUTES) & COMPRESSION_MASK;
+    try {
+      return codec == 0 ? stored : Compression.expand(codec, stored);
+    } catch (IOException cause) {
+      String what = "the batch cannot be expanded: " + cause.getMessage();
+      throw new StreamFlowException(Kind.DAMAGED, what, cause);
+    }
+  }
+
   private Message record(TopicPartition source, ByteBuffer rest) throws StreamFlowException {
     long length = varint(rest);
     long end = rest.position() + length;
     rest.get(); // The record's attributes, which have no use.
     long timestampMs = bytes.getLong(BatchFormat.BASE_TIMESTAMP) + varint(rest);
+    if ((bytes.getShort(BatchFormat.ATTRIBUTES) & APPEND_TIME) != 0) {
+      timestampMs = bytes.getLong(BatchFormat.MAX_TIMESTAMP);
+    }
     long offset = bytes.getLong(BatchFormat.BASE_OFFSET) + varint(rest);
     byte[] key = field(rest);
     byte[] value = field(rest);
