@@ -1,11 +1,12 @@
 //! Which topics exist: an immutable snapshot, and the records that it is built from.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use flatbuffers::FlatBufferBuilder;
 use imbl::OrdMap;
 
 use super::error::{Result, excerpt};
+use super::groups::GROUP_LOGS;
 use super::{BrokerError, PartitionRef, Topic, TopicConfig};
 use crate::generated::catalog as stored;
 use crate::record::BatchBuilder;
@@ -17,6 +18,19 @@ pub(super) const CATALOG_LOG: PartitionRef = PartitionRef::new(0, LogGroup(0), 0
 pub(super) const TOPIC_KEY_PREFIX: &str = "topic/";
 const COUNTERS_KEY: &str = "counters";
 const CLUSTER_ID_KEY: &str = "cluster-id";
+
+/// The groups' logs, under the name that Kafka gives its own. They can be read, and nothing else.
+pub(super) static GROUPS_TOPIC: LazyLock<Arc<Topic>> = LazyLock::new(|| {
+    let compacted = [("cleanup.policy".to_owned(), "compact".to_owned())];
+    Arc::new(Topic {
+        name: "__consumer_offsets".into(),
+        id: GROUP_LOGS.0,
+        partition_count: GROUP_LOGS.1,
+        replication_factor: 1,
+        config: TopicConfig::new(compacted).expect("the setting exists"),
+        first_group: LogGroup(0),
+    })
+});
 
 /// The topics at one moment. A copy is cheap, and shares its parts with the original.
 #[derive(Clone, Debug)]
@@ -51,9 +65,19 @@ impl Catalog {
         self.by_name.get(name).ok_or_else(|| BrokerError::UnknownTopic(excerpt(name)))
     }
 
-    /// The topic with that id, unless it has been deleted.
+    /// Like [`Self::topic`], or the [internal](Topic::is_internal) one with that name.
+    pub fn readable_topic(&self, name: &str) -> Result<&Arc<Topic>> {
+        if name == &*GROUPS_TOPIC.name { Ok(&GROUPS_TOPIC) } else { self.topic(name) }
+    }
+
+    /// The readable topic with that id, unless it has been deleted.
     pub fn topic_by_id(&self, id: u32) -> Option<&Arc<Topic>> {
-        self.by_id.get(&id)
+        self.by_id.get(&id).or_else(|| (id == GROUPS_TOPIC.id).then(|| &*GROUPS_TOPIC))
+    }
+
+    /// Like [`Self::topics`], and then the internal ones that can be read.
+    pub fn readable_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.topics().chain([&*GROUPS_TOPIC])
     }
 
     /// All topics, by name.

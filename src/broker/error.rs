@@ -18,6 +18,9 @@ pub enum BrokerError {
          other than \".\" and \"..\""
     )]
     InvalidTopicName(Arc<str>),
+    /// The name is that of a topic with the broker's own state.
+    #[error("topic {0:?} is the broker's own, and can only be read, by Kafka clients")]
+    InternalTopic(Arc<str>),
     /// There is no such topic.
     #[error("topic {0:?} does not exist")]
     UnknownTopic(Arc<str>),

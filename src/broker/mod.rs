@@ -30,8 +30,8 @@ pub use error::BrokerError;
 pub use fetch::{Fetch, FetchTarget, Fetched, FetchedPartition};
 pub use groups::{
     COMMIT_METADATA_BYTES_MAX, ClassicJoin, ClassicJoined, ClassicSync, ClassicSynced, Commit,
-    Committer, GroupDescription, GroupError, GroupListing, GroupOffset, GroupState, GroupView,
-    Identity, JoinGroup, Joined, MemberDescription, MemberView, OffsetReset, Profile,
+    CommitRecord, Committer, GroupDescription, GroupError, GroupListing, GroupOffset, GroupState,
+    GroupView, Identity, JoinGroup, Joined, MemberDescription, MemberView, OffsetReset, Profile,
     TopicPartitions,
 };
 pub use handle::Broker;

@@ -20,12 +20,13 @@ pub struct Totals {
     pub size_bytes: u64,
 }
 
+/// A repair can move offsets so far that their sum would overflow.
 impl Add for Totals {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
         Self {
-            record_count: self.record_count + other.record_count,
+            record_count: self.record_count.saturating_add(other.record_count),
             size_bytes: self.size_bytes + other.size_bytes,
         }
     }
@@ -125,8 +126,11 @@ impl Shard {
         let mut totals = Totals::default();
         self.log.for_each_partition(|key, status| {
             if !key.is_internal() {
-                totals.record_count += status.end_offset as u64;
-                totals.size_bytes += status.size_bytes;
+                totals = totals
+                    + Totals {
+                        record_count: status.end_offset as u64,
+                        size_bytes: status.size_bytes,
+                    };
             }
         });
         totals

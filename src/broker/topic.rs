@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::catalog::GROUPS_TOPIC;
 use super::config::Timestamps;
 use super::error::{Result, excerpt};
 use super::{BrokerError, TopicConfig};
@@ -44,6 +45,11 @@ impl PartitionRef {
 }
 
 impl Topic {
+    /// Whether the topic holds the broker's own state, which only the broker may change.
+    pub fn is_internal(&self) -> bool {
+        self.id < PartitionKey::FIRST_USER_TOPIC
+    }
+
     /// One of the topic's partitions, by a number that a client gave.
     pub fn partition(&self, partition: i32) -> Result<PartitionRef> {
         match u32::try_from(partition) {
@@ -104,6 +110,9 @@ impl Topic {
 }
 
 pub(super) fn check_name(name: &str) -> Result<()> {
+    if name == &*GROUPS_TOPIC.name {
+        return Err(BrokerError::InternalTopic(name.into()));
+    }
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if !matches!(name, "" | "." | "..") && name.len() <= NAME_BYTES_MAX && name.bytes().all(allowed)
     {

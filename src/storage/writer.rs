@@ -13,6 +13,11 @@ use crate::runtime::{self, BLOCK_BYTES, Pending};
 const GROWTH_BYTES_MAX: u64 = 16 << 20;
 /// An unsealed segment's index is in memory, so the writer does not run further ahead of sealing.
 const UNSEALED_BEHIND_MAX: usize = 2;
+/// After a write of this many batches, the replies leave before the next write starts. The first
+/// producers to answer then join that write, where they would otherwise wait for the one after it.
+const CROWD_BATCHES_MIN: usize = 8;
+/// About two turns of the ring: one to send, and one to receive.
+const CROWD_YIELDS: usize = 8;
 
 struct JournalFile {
     id: SegmentId,
@@ -48,7 +53,11 @@ impl Log {
             }
             self.health()?;
             current.file.write_durably_at(write.position.into(), write.commits.clone()).await?;
+            let is_crowd = write.ends.len() >= CROWD_BATCHES_MIN;
             self.apply(write);
+            for _ in 0..if is_crowd { CROWD_YIELDS } else { 0 } {
+                runtime::yield_now().await;
+            }
         }
     }
 

@@ -4,11 +4,17 @@ use std::time::Duration;
 
 use common::client::value;
 use common::eventually;
+use common::kafka::text;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
-use kafka_protocol::messages::{ListOffsetsRequest, OffsetForLeaderEpochRequest};
+use kafka_protocol::messages::{
+    ListOffsetsRequest, OffsetCommitRequest, OffsetForLeaderEpochRequest,
+};
 use serde_json::json;
 use streamflow::record::BatchBuilder;
 
@@ -165,4 +171,48 @@ fn leader_epochs_agree_between_metadata_batches_and_lookups() {
             .map(|end| (end.leader_epoch, end.end_offset));
         assert_eq!(Vec::from_iter(ends), [(epoch, 2), (-1, -1)]);
     }
+}
+
+#[test]
+fn commits_can_be_read_in_kafkas_format_from_a_topic_that_nobody_can_change() {
+    const NAME: &str = "__consumer_offsets";
+    let (server, mut kafka) = start();
+    let committed = OffsetCommitRequestPartition::default()
+        .with_partition_index(1)
+        .with_committed_offset(9)
+        .with_committed_metadata(Some(text("m")));
+    let committed = OffsetCommitRequestTopic::default()
+        .with_name(topic_name("t"))
+        .with_partitions(vec![committed]);
+    kafka.call(
+        8,
+        &OffsetCommitRequest::default()
+            .with_group_id(text("g").into())
+            .with_topics(vec![committed]),
+    );
+
+    let topic = kafka.describe(NAME).unwrap();
+    assert!(topic.is_internal);
+    let partitions =
+        kafka.read(&fetch(NAME, topic.partitions.iter().map(|it| (it.partition_index, 0))));
+    let partition = partitions.into_iter().find(|partition| partition.high_watermark > 0).unwrap();
+    let mut bytes = partition.records.unwrap();
+    let batches = Vec::from_iter(std::iter::from_fn(|| Batch::split(&mut bytes).unwrap()));
+    assert_eq!(batches.last().unwrap().header().end_offset(), partition.high_watermark);
+    let body = batches[0].body().unwrap();
+    let record = body.records().next().unwrap().unwrap();
+    assert_eq!(record.key.unwrap(), b"\0\x01\0\x01g\0\x01t\0\0\0\x01");
+    let value = [
+        &b"\0\x03\0\0\0\0\0\0\0\x09\xff\xff\xff\xff\0\x01m"[..],
+        &record.timestamp_ms.to_be_bytes(),
+    ];
+    assert_eq!(record.value.unwrap(), value.concat());
+
+    let mut write = produce(NAME, [(0, keyed(&[(0, "k")]))]);
+    write.topic_data[0].topic_id = topic.topic_id;
+    for version in [12, 13] {
+        assert_eq!(offsets(kafka.call(version, &write)), [Err(Code::InvalidTopicException)]);
+    }
+    assert!(server.connect().append(NAME, 0, keyed(&[(0, "k")])).is_err());
+    assert_eq!(server.request("DELETE", &format!("/topics/{NAME}"), "").0, 404);
 }

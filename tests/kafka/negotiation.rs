@@ -66,7 +66,7 @@ fn any_request_can_come_first_with_any_client_id_and_spare_bytes() {
         let mut kafka = Kafka::connect(&server.address);
         sized(&request.concat()).chunks(5).for_each(|piece| kafka.raw.send_bytes(piece));
         let reply = MetadataResponse::decode(&mut kafka.receive_frame().unwrap().split_off(4), 1);
-        assert_eq!(reply.unwrap().topics[0].name, Some(topic_name("t")));
+        assert!(reply.unwrap().topics.iter().any(|topic| topic.name == Some(topic_name("t"))));
     }
     let mut kafka = Kafka::connect(&server.address);
     kafka.raw.send_bytes(&frame(0, 3, &produce("t", [(1, batch(&["first"]))])));
@@ -80,7 +80,8 @@ fn metadata_in_every_version_names_the_address_that_was_reached() {
     for version in 0..=13 {
         let all = MetadataRequest::default().with_topics((version == 0).then(Vec::new));
         for request in [all, metadata(&["t", "t"])] {
-            let reply = kafka.call(version, &request);
+            let mut reply = kafka.call(version, &request);
+            reply.topics.retain(|topic| topic.name != Some(topic_name("__consumer_offsets")));
             let ([node], [topic]) = (&reply.brokers[..], &reply.topics[..]) else {
                 panic!("{reply:?}")
             };

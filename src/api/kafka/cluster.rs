@@ -67,9 +67,9 @@ impl Kafka<'_> {
         let (mut known, mut topics) = (BTreeMap::new(), Vec::new());
         let mut quota = Quota::new(ITEMS_PER_YIELD);
         match request.topics.filter(|topics| !topics.is_empty() || call.version() > 0) {
-            None => {
-                known.extend(self.broker.catalog().topics().map(|topic| (topic.id, topic.clone())))
-            }
+            None => known.extend(
+                self.broker.catalog().readable_topics().map(|topic| (topic.id, topic.clone())),
+            ),
             Some(wanted) if wanted.len() > 2 * self.broker.settings().topics_max => {
                 return Err(Refused::TooManyItems);
             }
@@ -109,6 +109,7 @@ impl Kafka<'_> {
                 MetadataResponseTopic::default()
                     .with_name(Some(text(&topic.name).into()))
                     .with_topic_id(self.topic_uuid(topic.id))
+                    .with_is_internal(topic.is_internal())
                     .with_partitions(partitions),
             );
         }
@@ -132,10 +133,12 @@ impl Kafka<'_> {
         may_create: bool,
     ) -> Result<Arc<Topic>, BrokerError> {
         let name = wanted.name.as_ref().map_or("", |name| name.as_str());
-        if may_create && wanted.topic_id.is_nil() {
-            return self.broker.topic_for_writing(name).await;
+        match self.find_readable(&self.broker.catalog(), name, wanted.topic_id).cloned() {
+            Err(BrokerError::UnknownTopic(_)) if may_create => {
+                self.broker.topic_for_writing(name).await
+            }
+            found => found,
         }
-        self.find_topic(&self.broker.catalog(), name, wanted.topic_id).cloned()
     }
 
     pub(super) async fn describe_cluster(

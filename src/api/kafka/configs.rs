@@ -88,7 +88,7 @@ impl Kafka<'_> {
         call: &Call<'_>,
         request: DescribeConfigsRequest,
     ) -> Result<(), Refused> {
-        if request.resources.len() > self.broker.settings().topics_max + 1 {
+        if request.resources.len() > self.broker.settings().topics_max + 2 {
             return Err(Refused::TooManyItems);
         }
         self.reserve_reply(call, request.resources.len() * SETTINGS_BYTES).await;
@@ -120,7 +120,7 @@ impl Kafka<'_> {
         let name = resource.resource_name.as_str();
         match resource.resource_type {
             TOPIC_RESOURCE => {
-                Ok(topic_settings(&self.broker.catalog().topic(name)?.config).collect())
+                Ok(topic_settings(&self.broker.catalog().readable_topic(name)?.config).collect())
             }
             // The settings that have been changed for all nodes while they ran.
             BROKER_RESOURCE if name.is_empty() => Ok(Vec::new()),

@@ -50,7 +50,7 @@ pub(super) fn check_epoch(known_epoch: i32) -> Outcome<()> {
 fn code(error: &BrokerError) -> Code {
     use BrokerError::*;
     match error {
-        InvalidTopicName(_) => Code::InvalidTopicException,
+        InvalidTopicName(_) | InternalTopic(_) => Code::InvalidTopicException,
         UnknownTopic(_) | TopicDeleted | UnknownPartition { .. } => Code::UnknownTopicOrPartition,
         UnknownTopicId => Code::UnknownTopicId,
         TopicExists(_) => Code::TopicAlreadyExists,

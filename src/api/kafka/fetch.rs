@@ -10,6 +10,7 @@ use kafka_protocol::messages::fetch_request::FetchPartition;
 use super::Kafka;
 use super::call::{Body, Call, Refused};
 use super::errors::{Outcome, check_epoch, code_of};
+use super::offsets_topic::Converter;
 use crate::api::frames::fetch_for;
 use crate::broker::{Fetch, FetchTarget, FetchedPartition, PartitionStatus};
 use crate::runtime::Quota;
@@ -29,7 +30,7 @@ impl Kafka<'_> {
         let catalog = self.broker.catalog();
         let (mut targets, mut found) = (Vec::new(), Vec::new());
         for wanted in &request.topics {
-            let topic = self.find_topic(&catalog, &wanted.topic, wanted.topic_id);
+            let topic = self.find_readable(&catalog, &wanted.topic, wanted.topic_id);
             for wanted in &wanted.partitions {
                 let tag = targets.len() + found.len();
                 let target = |wanted: &FetchPartition| {
@@ -68,6 +69,7 @@ impl Kafka<'_> {
         found.sort_by_key(|(tag, _)| *tag);
 
         let (mut found, mut quota) = (found.into_iter(), Quota::new(PARTITIONS_PER_YIELD));
+        let mut converter = Converter::new(&catalog);
         let mut body = start_reply(call, 0, request.topics.len());
         for topic in &request.topics {
             match call.version() {
@@ -75,7 +77,14 @@ impl Kafka<'_> {
                 _ => body.put_text(&topic.topic),
             }
             body.put_length(topic.partitions.len());
-            for (wanted, (_, found)) in topic.partitions.iter().zip(&mut found) {
+            let known = self.find_readable(&catalog, &topic.topic, topic.topic_id);
+            let is_internal = known.is_ok_and(|topic| topic.is_internal());
+            for (wanted, (_, mut found)) in topic.partitions.iter().zip(&mut found) {
+                if let (true, Ok(FetchedPartition { batches, .. })) = (is_internal, &mut found) {
+                    *batches = vec![
+                        converter.convert(std::mem::take(batches), wanted.fetch_offset).await?,
+                    ];
+                }
                 put_partition(&mut body, call.version(), wanted.partition, found);
                 quota.spend(1).await;
             }

@@ -12,6 +12,7 @@ mod group_admin;
 mod groups;
 mod newer_groups;
 mod offsets;
+mod offsets_topic;
 mod partitions;
 mod produce;
 mod topics;
@@ -161,17 +162,30 @@ impl<'a> Kafka<'a> {
     }
 
     /// The topic with that id, or with that name if the id is nil.
-    fn find_topic<'c>(
+    fn find_readable<'c>(
         &self,
         catalog: &'c Catalog,
         name: &str,
         uuid: Uuid,
     ) -> Result<&'c Arc<Topic>, BrokerError> {
         if uuid.is_nil() {
-            return catalog.topic(name);
+            return catalog.readable_topic(name);
         }
         let topic = catalog.topic_by_id(uuid.as_u128() as u32);
         topic.filter(|topic| self.topic_uuid(topic.id) == uuid).ok_or(BrokerError::UnknownTopicId)
+    }
+
+    /// Like [`Self::find_readable`], for a topic that is to be changed.
+    fn find_topic<'c>(
+        &self,
+        catalog: &'c Catalog,
+        name: &str,
+        uuid: Uuid,
+    ) -> Result<&'c Arc<Topic>, BrokerError> {
+        match self.find_readable(catalog, name, uuid)? {
+            topic if topic.is_internal() => Err(BrokerError::InternalTopic(topic.name.clone())),
+            topic => Ok(topic),
+        }
     }
 
     fn produce_bytes_max(&self) -> usize {

@@ -102,8 +102,9 @@ impl Kafka<'_> {
     async fn fetch_offsets(&self, group: GroupId, wanted: Wanted) -> OffsetFetchResponseGroup {
         let catalog = self.broker.catalog();
         let known = wanted.as_ref().map(|topics| {
-            let topics =
-                topics.iter().filter_map(|(name, it)| Some((catalog.topic(name).ok()?, it)));
+            let topics = topics
+                .iter()
+                .filter_map(|(name, it)| Some((catalog.readable_topic(name).ok()?, it)));
             let known = topics.flat_map(|(topic, it)| it.iter().flat_map(|&n| topic.partition(n)));
             known.collect()
         });

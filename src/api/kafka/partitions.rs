@@ -23,8 +23,9 @@ use crate::broker::{BrokerError, Catalog, LEADER_EPOCH, OffsetQuery, PartitionRe
 const TIME_LATEST: i64 = -1;
 const TIME_EARLIEST: i64 = -2;
 
+/// A partition to read, or to keep an offset in.
 pub(super) fn resolve(catalog: &Catalog, topic: &str, partition: i32) -> Outcome<PartitionRef> {
-    Ok(catalog.topic(topic)?.partition(partition)?)
+    Ok(catalog.readable_topic(topic)?.partition(partition)?)
 }
 
 /// Has `serve` handle the items that are sound, and returns a source of each item's outcome in turn.
@@ -132,7 +133,7 @@ impl Kafka<'_> {
         let deletions = request.topics.iter().flat_map(|topic| {
             topic.partitions.iter().map(|wanted| {
                 let before = Some(wanted.offset).filter(|&offset| offset != TIME_LATEST);
-                Ok((resolve(&catalog, &topic.name, wanted.partition_index)?, before))
+                Ok((catalog.topic(&topic.name)?.partition(wanted.partition_index)?, before))
             })
         });
         let mut next =

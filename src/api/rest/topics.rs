@@ -241,7 +241,8 @@ impl Details {
             out.push(b',');
         }
         self.next_partition += 1;
-        self.record_count += status.end_offset - status.start_offset;
+        self.record_count =
+            self.record_count.saturating_add(status.end_offset - status.start_offset);
         self.size_bytes += status.size_bytes;
         put(out, &details)
     }

@@ -25,6 +25,7 @@ pub(super) use coordinator::{Coordinator, GROUP_LOGS};
 use group::Room;
 pub use membership::GroupState;
 pub use offsets::{COMMIT_METADATA_BYTES_MAX, Commit, Committer};
+pub use records::CommitRecord;
 pub use requests::{JoinGroup, Joined, TopicPartitions};
 pub use view::{GroupListing, GroupView, MemberView};
 

@@ -12,7 +12,7 @@ use super::classic::{self, Profile, Seat, Summary};
 use super::membership::{Member, Subscription};
 use super::offsets::Offsets;
 use crate::generated::groups as stored;
-use crate::record::{BatchBuilder, ValidBatch};
+use crate::record::{BatchBuilder, Record, ValidBatch};
 use crate::storage::PartitionKey;
 
 /// A change larger than this is stored as several batches.
@@ -155,6 +155,29 @@ impl Changes {
     }
 }
 
+/// A record of the groups' topic that stores or deletes an offset.
+#[derive(Debug)]
+pub struct CommitRecord<'a> {
+    /// Whose offset it is.
+    pub group: &'a str,
+    /// The topic may have been deleted since.
+    pub topic_id: u32,
+    /// The partition.
+    pub partition: u32,
+    /// `None` deletes the offset.
+    pub commit: Option<Commit>,
+}
+
+impl<'a> CommitRecord<'a> {
+    /// `None` for a record of another kind.
+    pub fn decode(record: &Record<'a>) -> Option<Self> {
+        let (_, group, subject) =
+            split_key(record.key?).filter(|(kind, ..)| *kind == OFFSET_KEY)?;
+        let (key, commit) = decode_offset(subject, record.value)?;
+        Some(Self { group, topic_id: key.topic, partition: key.partition, commit })
+    }
+}
+
 /// A group as its records describe it.
 #[derive(Default)]
 pub(super) struct StoredGroup {
@@ -182,9 +205,7 @@ pub(super) fn apply(
     value: Option<&[u8]>,
     now: Duration,
 ) -> Option<()> {
-    let (&[kind, high, low], rest) = key.split_first_chunk()?;
-    let (id, mut subject) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
-    let id = str::from_utf8(id).ok()?;
+    let (kind, id, subject) = split_key(key)?;
     let group = groups.entry(id.into()).or_default();
     match kind {
         GROUP_KEY => {
@@ -197,12 +218,8 @@ pub(super) fn apply(
             set(&mut group.members, str::from_utf8(subject).ok()?.into(), member);
         }
         OFFSET_KEY => {
-            let stored = value.map(flatbuffers::root::<stored::Offset<'_>>).transpose().ok()?;
-            let key = PartitionKey {
-                topic: subject.try_get_u32().ok()?,
-                partition: subject.try_get_u32().ok()?,
-            };
-            group.offsets.set(key, stored.map(decode_commit));
+            let (key, commit) = decode_offset(subject, value)?;
+            group.offsets.set(key, commit);
         }
         CLASSIC_GROUP_KEY => {
             let stored = value.map(flatbuffers::root::<stored::ClassicGroup<'_>>);
@@ -244,9 +261,26 @@ fn decode_member(stored: stored::Member<'_>, now: Duration) -> Member {
     Member::new(subscription, stored.generation(), held.collect(), now)
 }
 
-fn decode_commit(stored: stored::Offset<'_>) -> Commit {
-    let metadata = stored.metadata().map(Into::into).unwrap_or_default();
-    Commit { offset: stored.offset(), leader_epoch: stored.leader_epoch(), metadata }
+/// A key's kind, its group's id, and the rest.
+fn split_key(key: &[u8]) -> Option<(u8, &str, &[u8])> {
+    let (&[kind, high, low], rest) = key.split_first_chunk()?;
+    let (id, subject) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
+    Some((kind, str::from_utf8(id).ok()?, subject))
+}
+
+fn decode_offset(
+    mut subject: &[u8],
+    value: Option<&[u8]>,
+) -> Option<(PartitionKey, Option<Commit>)> {
+    let key =
+        PartitionKey { topic: subject.try_get_u32().ok()?, partition: subject.try_get_u32().ok()? };
+    let stored = value.map(flatbuffers::root::<stored::Offset<'_>>).transpose().ok()?;
+    let commit = stored.map(|stored| Commit {
+        offset: stored.offset(),
+        leader_epoch: stored.leader_epoch(),
+        metadata: stored.metadata().map(Into::into).unwrap_or_default(),
+    });
+    Some((key, commit))
 }
 
 fn decode_summary(stored: stored::ClassicGroup<'_>) -> Summary {
