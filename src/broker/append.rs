@@ -14,6 +14,9 @@ use crate::record::{Batch, ValidBatch};
 use crate::runtime::{Quota, Reservation};
 use crate::storage::Sequence;
 
+/// A request holds its memory while its batches are checked, which must not take minutes.
+const EXPANDED_BYTES_MAX: usize = 1 << 30;
+
 /// The batches of one request, gathered so that each shard gets one message.
 #[derive(Debug)]
 pub struct Appends {
@@ -21,6 +24,7 @@ pub struct Appends {
     /// One for each batch. Those of accepted batches are placeholders until their shard answers.
     outcomes: Vec<Result<i64>>,
     quota: Quota,
+    expanded_bytes: usize,
 }
 
 impl Default for Appends {
@@ -67,6 +71,7 @@ impl Appends {
             accepted: Vec::with_capacity(count),
             outcomes: Vec::with_capacity(count),
             quota: Quota::new(Batch::SCAN_BYTES_PER_YIELD),
+            expanded_bytes: 0,
         }
     }
 
@@ -74,7 +79,12 @@ impl Appends {
     /// that is its outcome.
     pub async fn admit(&mut self, topic: &Topic, partition: i32, batch: Bytes) -> Option<i64> {
         let checked = match topic.check_size(batch.len()) {
-            Ok(()) => Batch::validate_paced(batch, &mut self.quota).await.map_err(Into::into),
+            Ok(()) if self.expanded_bytes > EXPANDED_BYTES_MAX => Err(BrokerError::TooMuchWork(
+                "the batches of one request may expand to at most 1 GiB",
+            )),
+            Ok(()) => Batch::validate_paced(batch, &mut self.quota, &mut self.expanded_bytes)
+                .await
+                .map_err(Into::into),
             Err(error) => Err(error),
         };
         let batch = checked.map_err(|error| self.refuse(error)).ok()?;

@@ -101,6 +101,9 @@ pub enum BrokerError {
         /// What the partition holds.
         range: Range<i64>,
     },
+    /// This part of a request is past a limit on the whole. It can be sent again by itself.
+    #[error("{0}")]
+    TooMuchWork(&'static str),
     /// A consumer group refused.
     #[error(transparent)]
     Group(#[from] GroupError),

@@ -118,8 +118,8 @@ impl RequestMemory {
         &self.writes[usize::from(size_bytes > 4 << 10) + usize::from(size_bytes > 2 << 20)]
     }
 
-    /// Whether any write or reply is waiting for memory.
+    /// Whether any request or reply is waiting for memory.
     pub fn is_contended(&self) -> bool {
-        self.writes.iter().chain([&*self.replies]).any(Budget::is_contended)
+        self.writes.iter().chain([&self.queries, &*self.replies]).any(Budget::is_contended)
     }
 }

@@ -3,13 +3,17 @@
 use std::ops::Add;
 use std::rc::Rc;
 
+use rustc_hash::FxHashMap;
+
 use super::error::Result;
 use super::handle::gather;
 use super::shard::Shard;
-use super::{Broker, PartitionRef, PartitionStatus};
+use super::{Broker, BrokerError, PartitionRef, PartitionStatus};
 use crate::runtime;
 
 const PARTITIONS_PER_YIELD: usize = 1024;
+/// A lookup by time can have to read and expand a batch.
+const LOOKUPS_PER_PARTITION_MAX: usize = 16;
 
 /// What has been written to topics: what they held at start-up, and what was acknowledged since.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,7 +95,17 @@ impl Broker {
         &self,
         queries: Vec<(PartitionRef, OffsetQuery)>,
     ) -> Result<Vec<Result<FoundOffset>>> {
+        let mut lookup_counts = FxHashMap::<_, usize>::default();
+        let limit = |(partition, query): (PartitionRef, OffsetQuery)| {
+            let OffsetQuery::Time(_) = query else { return (partition, Some(query)) };
+            let count = lookup_counts.entry(partition.key).or_default();
+            *count += 1;
+            (partition, Some(query).filter(|_| *count <= LOOKUPS_PER_PARTITION_MAX))
+        };
+        let queries: Vec<_> = queries.into_iter().map(limit).collect();
         self.for_each_partition(queries, async |shard, partition, query| {
+            let refusal = "one request may look up at most 16 times in a partition";
+            let query = query.ok_or(BrokerError::TooMuchWork(refusal))?;
             shard.check_exists(partition.key)?;
             let status = shard.log.status(partition.key);
             let (offset, timestamp_ms) = match query {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use tokio::sync::Mutex;
 
 use super::validate::Census;
-use super::{Batch, BatchHeader, InvalidBatch, Record, ValidBatch};
+use super::{BATCH_BYTES_MAX, Batch, BatchHeader, InvalidBatch, Record, ValidBatch};
 use crate::runtime::{self, Quota};
 
 /// An expansion is huge after this many steps, or once it meets a record of this size.
@@ -79,10 +79,12 @@ impl Batch {
         }
     }
 
-    /// [`Self::validate`], with the yields and the bounded memory of [`Self::scan`].
+    /// [`Self::validate`], with the yields and the bounded memory of [`Self::scan`]. Adds what it
+    /// has expanded to `expanded_bytes`.
     pub async fn validate_paced(
         bytes: Bytes,
         quota: &mut Quota,
+        expanded_bytes: &mut usize,
     ) -> Result<ValidBatch, InvalidBatch> {
         quota.spend(bytes.len()).await;
         if !BatchHeader::new(&bytes).is_some_and(BatchHeader::is_compressed) {
@@ -90,10 +92,18 @@ impl Batch {
         }
         let batch = Self::with_valid_header(bytes)?;
         let mut census = Census::new(batch.header());
+        let count = |record: Record<'_>| {
+            *expanded_bytes += record.encoded.len();
+            census.add(&record).err()
+        };
         // Boxed, so that the future of a plain batch stays small.
-        match Box::pin(batch.scan(quota, |record| census.add(&record).err())).await? {
-            Some(error) => Err(error),
-            None => census.finish(batch),
+        match Box::pin(batch.scan(quota, count)).await {
+            Ok(None) => census.finish(batch),
+            Ok(Some(error)) | Err(error) => {
+                // It may have failed within a record of the largest size.
+                *expanded_bytes += BATCH_BYTES_MAX;
+                Err(error)
+            }
         }
     }
 }

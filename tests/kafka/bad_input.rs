@@ -3,7 +3,10 @@
 use std::io::Write;
 
 use common::kafka::{frame, sized};
-use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_commit_request::*;
+use kafka_protocol::messages::{ApiVersionsRequest, ListOffsetsRequest};
+use streamflow::record::{BatchBuilder, Codec};
 
 use super::*;
 
@@ -77,5 +80,37 @@ fn garbage_under_any_advertised_header_harms_nobody() {
         attempt(&bytes);
     }
     kafka.assert_served();
+    server.assert_within_least_memory();
+}
+
+#[test]
+fn a_small_request_cannot_ask_for_endless_work() {
+    let (server, mut kafka) = start_smallest();
+    let refused = Code::InvalidRequest.code();
+
+    let commits =
+        (0..100_000).map(|n| OffsetCommitRequestPartition::default().with_committed_offset(n));
+    let topic = OffsetCommitRequestTopic::default()
+        .with_name(topic_name("t"))
+        .with_partitions(commits.collect());
+    let request =
+        OffsetCommitRequest::default().with_group_id(common::kafka::text(&"g".repeat(1024)).into());
+    let outcomes = kafka.call(2, &request.with_topics(vec![topic])).topics.remove(0).partitions;
+    assert_eq!([outcomes[0].error_code, outcomes[99_999].error_code], [0, refused]);
+
+    let lookups = vec![ListOffsetsPartition::default(); 17];
+    let topic = ListOffsetsTopic::default().with_name(topic_name("t")).with_partitions(lookups);
+    let outcomes = kafka
+        .call(1, &ListOffsetsRequest::default().with_topics(vec![topic]))
+        .topics
+        .remove(0)
+        .partitions;
+    assert_eq!([outcomes[15].error_code, outcomes[16].error_code], [0, refused]);
+
+    let mut builder = BatchBuilder::default();
+    (0..100).for_each(|_| builder.push(1, None, Some(&[0; 100_000]), &[]));
+    let bomb = builder.finish_with(Some(Codec::Zstd), None).unwrap().bytes().clone();
+    let outcomes = offsets(kafka.call(9, &produce("t", vec![(1, bomb); 1000])));
+    assert_eq!([outcomes[100], outcomes[110]], [Ok(10_000), Err(Code::InvalidRequest)]);
     server.assert_within_least_memory();
 }

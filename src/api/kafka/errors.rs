@@ -52,6 +52,7 @@ fn code(error: &BrokerError) -> Code {
     match error {
         InvalidTopicName(_) | InternalTopic(_) => Code::InvalidTopicException,
         UnknownTopic(_) | TopicDeleted | UnknownPartition { .. } => Code::UnknownTopicOrPartition,
+        TooMuchWork(_) => Code::InvalidRequest,
         UnknownTopicId => Code::UnknownTopicId,
         TopicExists(_) => Code::TopicAlreadyExists,
         InvalidPartitionCount(_) => Code::InvalidPartitions,

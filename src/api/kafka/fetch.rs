@@ -16,6 +16,8 @@ use crate::broker::{Fetch, FetchTarget, FetchedPartition, PartitionStatus};
 use crate::runtime::Quota;
 
 const PARTITIONS_PER_YIELD: usize = 2048;
+/// A large request holds memory while it waits, however few partitions it has.
+const LARGE_FETCH_WAIT_MS_MAX: i32 = 1000;
 
 impl Kafka<'_> {
     pub(super) async fn fetch(
@@ -50,16 +52,16 @@ impl Kafka<'_> {
                 }
             }
         }
-        let may_wait = found.is_empty() && request.min_bytes > 0;
+        let wait_ms_max = match call.outbox.borrow().request {
+            _ if !found.is_empty() || request.min_bytes <= 0 => 0,
+            Some(_) => LARGE_FETCH_WAIT_MS_MAX,
+            None => i32::MAX,
+        };
         let fetch = Fetch {
             targets,
             bytes_min: request.min_bytes.max(0) as usize,
             bytes_max: request.max_bytes.max(0) as usize,
-            wait_max: Duration::from_millis(if may_wait {
-                request.max_wait_ms.max(0) as u64
-            } else {
-                0
-            }),
+            wait_max: Duration::from_millis(request.max_wait_ms.clamp(0, wait_ms_max) as u64),
         };
         let fetched = fetch_for(self.socket, self.broker, self.memory, fetch).await?;
         call.outbox.borrow_mut().reservations.extend(fetched.reservations);

@@ -42,12 +42,6 @@ fn check_count(count: usize) -> Result<(), Refused> {
     (count <= LISTED_MEMBERS_MAX).then_some(()).ok_or(Refused::TooManyItems)
 }
 
-/// From here on the group accounts for the payloads, and the requests that this one waits for
-/// may need its memory.
-fn release_request(call: &Call<'_>) {
-    call.outbox.borrow_mut().request = None;
-}
-
 impl Kafka<'_> {
     pub(super) async fn reserve_group_reply(&self, call: &Call<'_>, size_bytes: usize) {
         if size_bytes > SMALL_REPLY_BYTES {
@@ -63,8 +57,8 @@ impl Kafka<'_> {
         check_count(request.protocols.len())?;
         let (group, join) = (owned(&request.group_id), self.read_join(call, request));
         let (member, protocol_type) = (join.member.clone(), join.protocol_type.clone());
-        release_request(call);
-        let outcome = self.broker.join_classic(&group, join).await;
+        let reservation = call.outbox.borrow_mut().request.take();
+        let outcome = self.broker.join_classic(&group, join, reservation).await;
 
         let response = JoinGroupResponse::default().with_error_code(coordinator_code(&outcome));
         let joined = match outcome {
@@ -142,8 +136,8 @@ impl Kafka<'_> {
         };
         let group = owned(&request.group_id);
         drop(request);
-        release_request(call);
-        let outcome = self.broker.sync_classic(&group, sync).await;
+        let reservation = call.outbox.borrow_mut().request.take();
+        let outcome = self.broker.sync_classic(&group, sync, reservation).await;
         let response = SyncGroupResponse::default().with_error_code(coordinator_code(&outcome));
         let Ok(synced) = outcome else { return call.reply(&response) };
         self.reserve_group_reply(call, synced.assignment.len()).await;

@@ -26,6 +26,7 @@ impl From<&BrokerError> for ErrorCode {
             }
             InvalidBatch(error) if error.is_too_large() => ErrorCode::INVALID_MESSAGE_SIZE,
             InvalidTopicName(_)
+            | TooMuchWork(_)
             | InternalTopic(_)
             | TopicExists(_)
             | InvalidPartitionCount(_)

@@ -61,6 +61,7 @@ impl From<BrokerError> for ApiError {
             }
             TopicExists(_) => StatusCode::CONFLICT,
             InvalidTopicName(_)
+            | TooMuchWork(_)
             | InternalTopic(_)
             | InvalidPartitionCount(_)
             | InvalidReplicationFactor { .. }

@@ -17,7 +17,7 @@ use super::{GroupError, NAME_BYTES_MAX};
 use crate::broker::error::Result;
 use crate::broker::shard::Shard;
 use crate::broker::{Broker, BrokerError, PartitionRef};
-use crate::runtime;
+use crate::runtime::{self, Reservation};
 use crate::storage::{LogGroup, Sequence, StorageError};
 
 const GROUPS_TOPIC: u32 = 1;
@@ -74,14 +74,18 @@ impl Broker {
         self.on_coordinator(id, async move |shard, id| shard.visit_durably(&id, action).await).await
     }
 
-    /// Like [`Self::visit_group`], for an action whose answer can come from a later visit.
+    /// Like [`Self::visit_group`], for an action whose answer can come from a later visit. The
+    /// request's `reservation` ends before that wait, since the requests waited for may need it.
     pub(super) async fn wait_in_group<T: Send + 'static>(
         &self,
         id: &str,
+        reservation: Option<Reservation>,
         action: impl FnOnce(&mut Visit<'_>) -> Result<Later<T>> + Send + 'static,
     ) -> Result<T> {
         self.on_coordinator(id, async move |shard, id| {
-            let answer = shard.visit_durably(&id, action).await?.await;
+            let answer = shard.visit_durably(&id, action).await?;
+            drop(reservation);
+            let answer = answer.await;
             shard.visit_durably(&id, |_| Ok(())).await?;
             Ok(answer.map_err(|_| BrokerError::ShuttingDown)??)
         })

@@ -11,6 +11,9 @@ use super::{Commit, GroupError, GroupState};
 use crate::broker::Catalog;
 use crate::storage::PartitionKey;
 
+/// Each offset's record repeats the group's id, and all of a change is built at once.
+const CHANGE_BYTES_MAX: usize = 16 << 20;
+
 /// What is left of the memory for a shard's groups.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Room {
@@ -231,6 +234,14 @@ impl Visit<'_> {
         let old = self.offsets().get(&key);
         if old == Some(&commit) {
             return Ok(());
+        }
+        let id_bytes = self.changes.group().len() * self.offsets().len();
+        if self.changes.size_bytes() > CHANGE_BYTES_MAX
+            || (old.is_none() && id_bytes > CHANGE_BYTES_MAX)
+        {
+            return Err(GroupError::InvalidRequest(
+                "a commit, and a group's id times its number of offsets, may each take at most 16 MiB",
+            ));
         }
         let (old_bytes, new_bytes) = (old.map(Commit::size_bytes), commit.size_bytes());
         self.room.check(old_bytes, new_bytes)?;

@@ -52,6 +52,10 @@ impl Changes {
         &self.group
     }
 
+    pub(super) fn size_bytes(&self) -> usize {
+        self.batches.len() * BATCH_BYTES_MAX + self.builder.batch_bytes()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.is_empty
     }

@@ -15,7 +15,8 @@ const REUSED_BYTES_MAX: usize = 2 << 20;
 
 thread_local! {
     /// Making a context takes longer than expanding a small batch.
-    static SPARE_ZSTD: Cell<Option<DCtx<'static>>> = const { Cell::new(None) };
+    /// With the largest window that it has had.
+    static SPARE_ZSTD: Cell<Option<(DCtx<'static>, usize)>> = const { Cell::new(None) };
 }
 
 /// Gives `expand` some input and some room. It returns how much of each it used, and whether the
@@ -56,6 +57,7 @@ pub(super) struct Zstd {
     /// Taken only when this is dropped.
     context: Option<DCtx<'static>>,
     window_bytes: usize,
+    largest_window_bytes: usize,
     expanded_bytes: usize,
 }
 
@@ -73,8 +75,14 @@ impl Zstd {
         if window_bytes > ZSTD_WINDOW_BYTES_MAX {
             return Err(Flaw::Window);
         }
-        let context = Some(SPARE_ZSTD.take().unwrap_or_default());
-        Ok(Self { context, window_bytes: window_bytes as usize, expanded_bytes: 0 })
+        // A context keeps its buffers, and with larger ones it would follow a match from beyond
+        // the window, which a consumer's fresh one refuses. A single segment is all window.
+        let window_bytes = window_bytes as usize;
+        let is_fit =
+            |(_, largest): &(_, usize)| flags & SINGLE_SEGMENT != 0 || *largest <= window_bytes;
+        let (context, largest) = SPARE_ZSTD.take().filter(is_fit).unwrap_or_default();
+        let largest_window_bytes = largest.max(window_bytes);
+        Ok(Self { context: Some(context), window_bytes, largest_window_bytes, expanded_bytes: 0 })
     }
 
     pub(super) fn advance(&mut self, input: &mut Bytes, out: &mut Vec<u8>) -> Result<bool, Flaw> {
@@ -98,7 +106,8 @@ impl Drop for Zstd {
             && context.reset(ResetDirective::SessionOnly).is_ok()
         {
             // This fails only while the thread ends.
-            let _ = SPARE_ZSTD.try_with(|spare| spare.set(Some(context)));
+            let _ =
+                SPARE_ZSTD.try_with(|spare| spare.set(Some((context, self.largest_window_bytes))));
         }
     }
 }

@@ -8,18 +8,23 @@ use uuid::Uuid;
 use super::{ClassicJoin, ClassicJoined, ClassicSync, ClassicSynced, GroupError, Identity};
 use crate::broker::Broker;
 use crate::broker::error::Result;
-use crate::runtime;
+use crate::runtime::{self, Reservation};
 
 /// How much of a client's name goes into its member id.
 const ID_PREFIX_BYTES_MAX: usize = 200;
 
 impl Broker {
     /// Answers once the member has a place in a generation, which can take a rebalance timeout.
-    pub async fn join_classic(&self, group: &str, request: ClassicJoin) -> Result<ClassicJoined> {
+    pub async fn join_classic(
+        &self,
+        group: &str,
+        request: ClassicJoin,
+        reservation: Option<Reservation>,
+    ) -> Result<ClassicJoined> {
         if group.is_empty() {
             return Err(GroupError::InvalidId("group").into());
         }
-        self.wait_in_group(group, move |visit| {
+        self.wait_in_group(group, reservation, move |visit| {
             if !visit.membership.members().is_empty() {
                 return Err(GroupError::OtherProtocol("the native").into());
             }
@@ -33,8 +38,13 @@ impl Broker {
     }
 
     /// Answers once the leader's assignments are durable.
-    pub async fn sync_classic(&self, group: &str, request: ClassicSync) -> Result<ClassicSynced> {
-        self.wait_in_group(group, move |visit| {
+    pub async fn sync_classic(
+        &self,
+        group: &str,
+        request: ClassicSync,
+        reservation: Option<Reservation>,
+    ) -> Result<ClassicSynced> {
+        self.wait_in_group(group, reservation, move |visit| {
             let ((reply, answer), room, now) = (oneshot::channel(), visit.room, visit.now);
             visit.classic_mut().sync(request, reply, room, now);
             Ok(answer)
