@@ -3,6 +3,7 @@
 //! With `default-features = false` this crate is the client alone.
 
 pub mod client;
+pub mod proto;
 pub mod record;
 pub mod wire;
 

@@ -1,0 +1,9 @@
+//! The messages of the gRPC services, generated from `proto/`.
+#![allow(missing_docs, reason = "the .proto files have the comments")]
+
+/// An encoded `FileDescriptorSet` of them all.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+pub mod ingestion {
+    include!(concat!(env!("OUT_DIR"), "/dev.restate.ingress.ingestion.v1.rs"));
+}
