@@ -6,6 +6,7 @@ use super::catalog::CATALOG_LOG;
 use super::error::Result;
 use super::groups::GROUP_LOGS;
 use super::handle::{Shared, gather};
+use super::keys::{self, KEY_TOPICS};
 use super::shard::Shard;
 use super::{Broker, BrokerError, PartitionRef};
 use crate::storage::{PartitionKey, Policy, Topics};
@@ -26,12 +27,12 @@ impl Topics for Policies {
         let catalog = self.0.catalog.load();
         let topics = catalog.topics().filter(|topic| topic.config.policy() != Policy::default());
         let topics = topics.map(|topic| (topic.id, topic.partition_count));
-        topics.chain([(CATALOG_LOG.key.topic, 1), GROUP_LOGS]).collect()
+        topics.chain([(CATALOG_LOG.key.topic, 1), GROUP_LOGS]).chain(KEY_TOPICS).collect()
     }
 
     fn policy(&self, topic: u32) -> Option<Policy> {
         if topic < PartitionKey::FIRST_USER_TOPIC {
-            return Some(INTERNAL_POLICY);
+            return keys::policy(topic, &self.0.settings).or(Some(INTERNAL_POLICY));
         }
         self.0.catalog.load().topic_by_id(topic).map(|topic| topic.config.policy())
     }

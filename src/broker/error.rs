@@ -104,6 +104,12 @@ pub enum BrokerError {
     /// This part of a request is past a limit on the whole. It can be sent again by itself.
     #[error("{0}")]
     TooMuchWork(&'static str),
+    /// The memory for something that the broker must remember is used up. Nothing was stored.
+    #[error("{0}")]
+    NoRoom(&'static str),
+    /// The stream must stop. Nothing was stored.
+    #[error("a newer stream has the same producer id")]
+    Fenced,
     /// A consumer group refused.
     #[error(transparent)]
     Group(#[from] GroupError),

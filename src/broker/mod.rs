@@ -14,6 +14,8 @@ mod error;
 mod fetch;
 mod groups;
 mod handle;
+#[allow(dead_code, unused_imports)]
+mod keys;
 mod route;
 mod settings;
 mod shard;
@@ -35,6 +37,7 @@ pub use groups::{
     TopicPartitions,
 };
 pub use handle::Broker;
+pub use keys::KeyHash;
 pub use route::{LooseRecord, RoutedOutcomes, RoutedRecords};
 pub use settings::{RequestMemory, Settings, SettingsError};
 pub use startup::ShardMain;

@@ -14,6 +14,10 @@ const SEGMENT_BYTES_MAX: usize = 64 << 20;
 const TAIL_BYTES_MAX: usize = 64 << 20;
 /// What a partition remembers of one producer, with its place in the map.
 const PRODUCER_BYTES: usize = 160;
+/// An idempotency key and its time, in a tree whose nodes are partly empty.
+const TABLE_KEY_BYTES: usize = 48;
+/// Each idempotency key on disk takes 2¼ bytes of memory, so they get 7.5% of it.
+const MEMORY_BYTES_PER_KEY: usize = 30;
 
 /// Why settings cannot work.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +50,12 @@ pub struct Settings {
     pub connections_max: usize,
     /// The memory for each shard's consumer groups, with their members and offsets.
     pub group_bytes_max: usize,
+    /// How long an idempotency key is remembered.
+    pub idempotency_window: Duration,
+    /// The most idempotency keys. Further ones are refused until some have expired.
+    pub idempotency_keys_max: usize,
+    /// How many idempotency keys are sorted and written at a time. Memory holds twice as many.
+    pub idempotency_table_keys_max: usize,
     /// Each core's share of the memory, from which its [`RequestMemory`] is cut.
     pub shard_bytes: usize,
     /// Each shard's storage.
@@ -78,6 +88,9 @@ impl Settings {
             topics_max: memory_bytes / 16_384,
             connections_max: memory_bytes / 65_536,
             group_bytes_max: percent(6),
+            idempotency_window: Duration::from_secs(24 * 3600),
+            idempotency_keys_max: memory_bytes / MEMORY_BYTES_PER_KEY,
+            idempotency_table_keys_max: memory_bytes / 100 * 2 / TABLE_KEY_BYTES,
             shard_bytes,
             storage: storage::Settings {
                 segment_bytes,

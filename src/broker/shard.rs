@@ -12,6 +12,7 @@ use super::cleanup::Policies;
 use super::error::Result;
 use super::groups::Coordinator;
 use super::handle::Shared;
+use super::keys::Keys;
 use super::{BrokerError, PartitionRef, Totals};
 use crate::record::{Record, ValidBatch};
 use crate::runtime;
@@ -38,6 +39,7 @@ pub(super) struct Shard {
     /// Used only on the shard that has the catalog's log.
     pub(super) catalog_writer: Mutex<()>,
     pub(super) coordinator: Coordinator,
+    pub(super) keys: Keys,
     closing: Cell<bool>,
 }
 
@@ -52,6 +54,7 @@ impl Shard {
             totals: Cell::default(),
             catalog_writer: Mutex::new(()),
             coordinator: Coordinator::default(),
+            keys: Keys::default(),
             closing: Cell::new(false),
         })
     }

@@ -67,7 +67,8 @@ fn code(error: &BrokerError) -> Code {
         OffsetOutOfRange { .. } => Code::OffsetOutOfRange,
         Group(error) => group_code(error),
         DamagedRecords { .. } => Code::CorruptMessage,
-        StorageFull | Storage(_) => Code::KafkaStorageError,
+        Fenced => Code::ProducerFenced,
+        NoRoom(_) | StorageFull | Storage(_) => Code::KafkaStorageError,
         // Unlike a change of leader, this tells a producer that its batch may have been stored.
         ShuttingDown => Code::RequestTimedOut,
     }

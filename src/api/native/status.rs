@@ -42,9 +42,9 @@ impl From<&BrokerError> for ErrorCode {
             Group(GroupError::Full) => ErrorCode::STORAGE_FULL,
             Group(_) => ErrorCode::INVALID_MESSAGE,
             BatchTooLarge { .. } => ErrorCode::INVALID_MESSAGE_SIZE,
-            Sequence(_) => ErrorCode::OUT_OF_SEQUENCE,
+            Sequence(_) | Fenced => ErrorCode::OUT_OF_SEQUENCE,
             OffsetOutOfRange { .. } => ErrorCode::OFFSET_OUT_OF_RANGE,
-            StorageFull => ErrorCode::STORAGE_FULL,
+            NoRoom(_) | StorageFull => ErrorCode::STORAGE_FULL,
             DamagedRecords { .. } | Storage(_) => ErrorCode::UNKNOWN,
             ShuttingDown => ErrorCode::LEADER_NOT_AVAILABLE,
         }

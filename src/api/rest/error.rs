@@ -59,7 +59,7 @@ impl From<BrokerError> for ApiError {
             UnknownTopic(_) | UnknownTopicId | TopicDeleted | UnknownPartition { .. } => {
                 StatusCode::NOT_FOUND
             }
-            TopicExists(_) => StatusCode::CONFLICT,
+            TopicExists(_) | Fenced => StatusCode::CONFLICT,
             InvalidTopicName(_)
             | TooMuchWork(_)
             | InternalTopic(_)
@@ -76,7 +76,7 @@ impl From<BrokerError> for ApiError {
             Group(GroupError::Full) => StatusCode::INSUFFICIENT_STORAGE,
             Group(_) => StatusCode::BAD_REQUEST,
             BatchTooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
-            StorageFull => StatusCode::INSUFFICIENT_STORAGE,
+            NoRoom(_) | StorageFull => StatusCode::INSUFFICIENT_STORAGE,
             DamagedRecords { .. } | Storage(_) => StatusCode::INTERNAL_SERVER_ERROR,
             ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
         };
