@@ -229,3 +229,26 @@ fn a_disk_below_its_reserve_refuses_records_and_still_serves_them() {
     server.restart();
     assert_eq!(server.connect().append("t", 0, batch(&["next"])), Ok(1));
 }
+
+/// A core that returned to glommio's reactor could be put to sleep there for good.
+#[test]
+fn a_core_uses_no_ring_but_its_own() {
+    let server = Server::smallest();
+    let submission_counts = || {
+        let files = std::fs::read_dir(format!("/proc/{}/fdinfo", server.pid())).unwrap();
+        let tail = |file: std::fs::DirEntry| {
+            let text = std::fs::read_to_string(file.path()).ok()?;
+            Some((file.path(), text.lines().find(|line| line.starts_with("SqTail"))?.to_owned()))
+        };
+        std::collections::BTreeSet::from_iter(files.flatten().filter_map(tail))
+    };
+    let (before, mut client) = (submission_counts(), server.connect());
+    for _ in 0..10 {
+        client.assert_served(&[100]);
+        std::thread::sleep(std::time::Duration::from_millis(30));
+    }
+    let changed = submission_counts()
+        .into_iter()
+        .filter(|now| before.iter().any(|then| then.0 == now.0 && then.1 != now.1));
+    assert!(before.len() > 1 && changed.count() <= 1);
+}

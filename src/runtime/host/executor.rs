@@ -27,8 +27,10 @@ use crate::runtime::timers::Timers;
 
 const REQUEST_SHARES: usize = 1000;
 const BACKGROUND_SHARES: usize = 100;
-/// A backstop only: queues change over whenever a background task yields.
-const PREEMPT_INTERVAL: Duration = Duration::from_millis(10);
+/// glommio's timer must never fire. If it does just after being set, as it can on a busy machine,
+/// glommio takes that for having no work and sleeps on its own rings, where nothing wakes it.
+/// Queues change over without it, whenever a background task yields.
+const PREEMPT_INTERVAL: Duration = Duration::from_secs(50 * 365 * 24 * 3600);
 /// Tasks wake each other in short chains. Letting a chain finish gathers its I/O into one call.
 const ROUNDS_PER_TURN_MAX: usize = 4;
 /// A core is quiet if little more than its timers has run for this long.
@@ -101,7 +103,10 @@ fn prepare(cpu: usize) -> Result<(glommio::LocalExecutor, Ring, OwnedFd), CoreEr
         io::ErrorKind::OutOfMemory => CoreError::LockedMemory,
         _ => CoreError::Uring(error),
     })?;
-    let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu)).io_memory(0).make();
+    let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
+        .io_memory(0)
+        .preempt_timer(PREEMPT_INTERVAL)
+        .make();
     let executor = executor.map_err(|error| CoreError::Other(error.to_string()))?;
     let doorbell = eventfd(0, EventfdFlags::CLOEXEC);
     Ok((executor, ring, doorbell.map_err(|error| CoreError::Other(error.to_string()))?))
@@ -112,17 +117,14 @@ async fn run<F: Future<Output = ()> + 'static>(
     doorbell: OwnedFd,
     main: impl FnOnce() -> F,
 ) {
-    let queue = |shares, latency, name| {
-        glommio::executor().create_task_queue(Shares::Static(shares), latency, name)
+    let queue = |shares, name| {
+        glommio::executor().create_task_queue(Shares::Static(shares), Latency::NotImportant, name)
     };
     let core = Rc::new(Core {
         ring: Rc::new(ring),
         timers: Rc::default(),
         inbox: Arc::new(Inbox { woken: SegQueue::new(), sleeping: false.into(), doorbell }),
-        queues: [
-            queue(REQUEST_SHARES, Latency::Matters(PREEMPT_INTERVAL), "requests"),
-            queue(BACKGROUND_SHARES, Latency::NotImportant, "background"),
-        ],
+        queues: [queue(REQUEST_SHARES, "requests"), queue(BACKGROUND_SHARES, "background")],
         tasks: RefCell::default(),
         runnable: Default::default(),
         parked_driver: Cell::default(),

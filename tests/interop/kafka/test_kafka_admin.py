@@ -36,7 +36,7 @@ def tool(broker):
 def test_topics(broker, tool):
     create = "--create --topic t --partitions 2 --config cleanup.policy=compact"
     assert tool("TopicCommand", create) == "Created topic t."
-    assert tool("TopicCommand", "--list", "--exclude-internal") == "t"
+    assert tool("TopicCommand", "--list --exclude-internal") == "t"
     tool("TopicCommand", "--alter --topic t --partitions 3")
     described = tool("TopicCommand", "--describe --topic t")
     assert "PartitionCount: 3 ReplicationFactor: 1 Configs: cleanup.policy=compact" in described
