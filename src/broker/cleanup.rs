@@ -6,10 +6,12 @@ use super::catalog::CATALOG_LOG;
 use super::error::Result;
 use super::groups::GROUP_LOGS;
 use super::handle::{Shared, gather};
+use super::ingest::MARKS_TOPIC;
 use super::keys::{self, KEY_TOPICS};
+use super::schedule::TIMERS_TOPIC;
 use super::shard::Shard;
 use super::{Broker, BrokerError, PartitionRef};
-use crate::storage::{PartitionKey, Policy, Topics};
+use crate::storage::{LogGroup, PartitionKey, Policy, Topics};
 
 /// Tombstones in the broker's own logs need only outlast the loading of those logs at start-up.
 const INTERNAL_POLICY: Policy = Policy {
@@ -27,10 +29,19 @@ impl Topics for Policies {
         let catalog = self.0.catalog.load();
         let topics = catalog.topics().filter(|topic| topic.config.policy() != Policy::default());
         let topics = topics.map(|topic| (topic.id, topic.partition_count));
-        topics.chain([(CATALOG_LOG.key.topic, 1), GROUP_LOGS]).chain(KEY_TOPICS).collect()
+        let by_group = [MARKS_TOPIC, TIMERS_TOPIC].map(|id| (id, LogGroup::COUNT as u32));
+        topics
+            .chain([(CATALOG_LOG.key.topic, 1), GROUP_LOGS])
+            .chain(by_group)
+            .chain(KEY_TOPICS)
+            .collect()
     }
 
     fn policy(&self, topic: u32) -> Option<Policy> {
+        if topic == TIMERS_TOPIC {
+            // Tombstones are too small to make the log look worth compacting.
+            return Some(Policy { compaction_lag_ms_max: Some(3_600_000), ..INTERNAL_POLICY });
+        }
         if topic < PartitionKey::FIRST_USER_TOPIC {
             return keys::policy(topic, &self.0.settings).or(Some(INTERNAL_POLICY));
         }

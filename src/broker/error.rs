@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{GroupError, PartitionStatus};
 use crate::record::InvalidBatch;
-use crate::storage::{SequenceError, StorageError};
+use crate::storage::{AppendError, SequenceError, StorageError};
 
 pub(super) type Result<T, E = BrokerError> = std::result::Result<T, E>;
 
@@ -137,6 +137,16 @@ pub enum BrokerError {
     /// The broker is stopping. A write that gets this may have been stored or not.
     #[error("the broker is shutting down")]
     ShuttingDown,
+}
+
+impl From<AppendError> for BrokerError {
+    fn from(error: AppendError) -> Self {
+        match error {
+            AppendError::Sequence(error) => error.into(),
+            AppendError::Full => Self::StorageFull,
+            AppendError::Failed(error) => error.into(),
+        }
+    }
 }
 
 impl BrokerError {

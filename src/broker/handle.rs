@@ -9,6 +9,7 @@ use futures_util::future::{Map, join_all};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::error::Result;
+use super::ingest::Producers;
 use super::shard::{Message, Shard};
 use super::{BrokerError, Catalog, PartitionRef, RequestMemory, Settings};
 use crate::runtime;
@@ -28,6 +29,7 @@ pub(super) struct Shared {
     pub(super) catalog_changed: watch::Sender<()>,
     /// By shard.
     pub(super) memory: Vec<RequestMemory>,
+    pub(super) producers: Producers,
 }
 
 impl Shared {

@@ -5,6 +5,7 @@
 //! touches it.
 
 mod append;
+mod bundle;
 mod catalog;
 mod check;
 mod cleanup;
@@ -15,8 +16,10 @@ mod fetch;
 mod groups;
 mod handle;
 #[allow(dead_code, unused_imports)]
+mod ingest;
 mod keys;
 mod route;
+mod schedule;
 mod settings;
 mod shard;
 mod startup;
@@ -37,6 +40,7 @@ pub use groups::{
     TopicPartitions,
 };
 pub use handle::Broker;
+pub use ingest::{IngestProducer, IngestSession, Invocation, Round};
 pub use keys::KeyHash;
 pub use route::{LooseRecord, RoutedOutcomes, RoutedRecords};
 pub use settings::{RequestMemory, Settings, SettingsError};

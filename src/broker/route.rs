@@ -55,6 +55,29 @@ pub struct RoutedOutcomes {
     places: Vec<Place>,
 }
 
+/// Adds a record to `open` if it has room. Otherwise returns a new batch with the record, unless
+/// the topic cannot take it.
+#[inline]
+pub(super) fn pack(
+    topic: &Topic,
+    open: Option<&mut BatchBuilder>,
+    timestamp_ms: i64,
+    key: Option<&[u8]>,
+    value: Option<&[u8]>,
+    headers: &[Header<'_>],
+) -> Result<Option<BatchBuilder>> {
+    topic.check_keyed(key.is_some())?;
+    let record_bytes = BatchBuilder::record_bytes_max(key, value, headers);
+    let size_bytes_max = topic.config.batch_bytes_max.min(PACKED_BYTES_MAX);
+    if let Some(open) = open.filter(|open| open.batch_bytes() + record_bytes <= size_bytes_max) {
+        open.push(timestamp_ms, key, value, headers);
+        return Ok(None);
+    }
+    let mut batch = BatchBuilder::with_capacity(record_bytes);
+    batch.push(timestamp_ms, key, value, headers);
+    topic.check_size(batch.batch_bytes()).map(|()| Some(batch))
+}
+
 impl RoutedRecords {
     /// No records yet.
     pub fn new(topic: Arc<Topic>) -> Self {
@@ -74,27 +97,13 @@ impl RoutedRecords {
         let by_key = || key.map(|key| partition_for_key(key, self.topic.partition_count) as i32);
         let partition = partition.or_else(by_key).unwrap_or(self.keyless_partition);
         self.topic.partition(partition)?;
-        self.topic.check_keyed(key.is_some())?;
 
         let timestamp_ms = timestamp_ms.unwrap_or(self.now_ms);
-        let size_bytes_max = self.topic.config.batch_bytes_max;
-        let record_bytes = BatchBuilder::record_bytes_max(key, value, headers);
-        let has_room = |&index: &usize| {
-            self.batches[index].1.batch_bytes() + record_bytes
-                <= size_bytes_max.min(PACKED_BYTES_MAX)
-        };
-        let index = match self.last_batches.get(&partition).copied().filter(has_room) {
-            Some(index) => {
-                self.batches[index].1.push(timestamp_ms, key, value, headers);
-                index
-            }
-            None => {
-                let mut batch = BatchBuilder::with_capacity(record_bytes);
-                batch.push(timestamp_ms, key, value, headers);
-                let size_bytes = batch.batch_bytes();
-                if size_bytes > size_bytes_max {
-                    return Err(BrokerError::BatchTooLarge { size_bytes, size_bytes_max });
-                }
+        let last = self.last_batches.get(&partition).copied();
+        let open = last.map(|index| &mut self.batches[index].1);
+        let index = match pack(&self.topic, open, timestamp_ms, key, value, headers)? {
+            None => last.expect("it went into that batch"),
+            Some(batch) => {
                 self.last_batches.insert(partition, self.batches.len());
                 self.batches.push((partition, batch));
                 self.batches.len() - 1

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ingest;
+use super::schedule::TIMER_BYTES;
 use crate::runtime::Budget;
 use crate::storage::{self, LogGroup};
 
@@ -50,6 +52,10 @@ pub struct Settings {
     pub connections_max: usize,
     /// The memory for each shard's consumer groups, with their members and offsets.
     pub group_bytes_max: usize,
+    /// The most producer ids whose ingested offsets are remembered.
+    pub ingest_producers_max: usize,
+    /// The most scheduled records that wait on each shard.
+    pub timers_max: usize,
     /// How long an idempotency key is remembered.
     pub idempotency_window: Duration,
     /// The most idempotency keys. Further ones are refused until some have expired.
@@ -88,6 +94,8 @@ impl Settings {
             topics_max: memory_bytes / 16_384,
             connections_max: memory_bytes / 65_536,
             group_bytes_max: percent(6),
+            ingest_producers_max: memory_bytes / 100 * 3 / ingest::PRODUCER_BYTES,
+            timers_max: percent(5) / TIMER_BYTES,
             idempotency_window: Duration::from_secs(24 * 3600),
             idempotency_keys_max: memory_bytes / MEMORY_BYTES_PER_KEY,
             idempotency_table_keys_max: memory_bytes / 100 * 2 / TABLE_KEY_BYTES,

@@ -13,10 +13,11 @@ use super::error::Result;
 use super::groups::Coordinator;
 use super::handle::Shared;
 use super::keys::Keys;
+use super::schedule::Schedule;
 use super::{BrokerError, PartitionRef, Totals};
 use crate::record::{Record, ValidBatch};
 use crate::runtime;
-use crate::storage::{AppendError, Log, PartitionKey, Proposed, StorageError};
+use crate::storage::{Log, PartitionKey, Proposed, StorageError};
 
 /// How many messages a shard handles before it lets its other tasks run.
 const MESSAGES_PER_YIELD: usize = 256;
@@ -40,6 +41,7 @@ pub(super) struct Shard {
     pub(super) catalog_writer: Mutex<()>,
     pub(super) coordinator: Coordinator,
     pub(super) keys: Keys,
+    pub(super) schedule: Schedule,
     closing: Cell<bool>,
 }
 
@@ -55,6 +57,7 @@ impl Shard {
             catalog_writer: Mutex::new(()),
             coordinator: Coordinator::default(),
             keys: Keys::default(),
+            schedule: Schedule::default(),
             closing: Cell::new(false),
         })
     }
@@ -85,6 +88,7 @@ impl Shard {
         self.totals.set(self.stored_totals());
         self.log.start_cleaning(Policies(self.shared.clone()));
         runtime::spawn(self.clone().sweep_groups());
+        runtime::spawn(self.clone().run_schedule());
         let shard = self.clone();
         runtime::spawn(async move {
             while changes.changed().await.is_ok() {
@@ -126,13 +130,7 @@ impl Shard {
     ) -> Result<Proposed> {
         self.check_writable()?;
         self.check_exists(partition.key)?;
-        self.log.append(partition.key, partition.group, batch, now_ms).map_err(
-            |error| match error {
-                AppendError::Sequence(error) => error.into(),
-                AppendError::Full => BrokerError::StorageFull,
-                AppendError::Failed(error) => error.into(),
-            },
-        )
+        Ok(self.log.append(partition.key, partition.group, batch, now_ms)?)
     }
 
     /// Calls `apply` with each record of one of the broker's own logs, in order.

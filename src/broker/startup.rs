@@ -39,6 +39,7 @@ impl Broker {
             settings,
             catalog: Arc::new(Catalog::default()).into(),
             catalog_changed: watch::Sender::new(()),
+            producers: Default::default(),
         });
 
         let (mut mains, mut mailboxes) = (Vec::new(), Vec::new());

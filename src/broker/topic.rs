@@ -42,6 +42,11 @@ impl PartitionRef {
         let group = LogGroup(first_group.0.wrapping_add(partition as u8));
         Self { key: PartitionKey { topic, partition }, group }
     }
+
+    /// A log group's partition of one of the broker's own topics that has one in each.
+    pub(super) const fn of_group(topic: u32, group: LogGroup) -> Self {
+        Self::new(topic, LogGroup(0), group.0 as u32)
+    }
 }
 
 impl Topic {

@@ -176,7 +176,7 @@ impl Journal {
     }
 
     /// Leaves a commit open with room for `bytes` more, and for its padding.
-    fn make_room(&mut self, bytes: usize) {
+    pub(super) fn make_room(&mut self, bytes: usize) {
         let needed =
             |used: usize| (used.max(CommitHeader::BYTES) + bytes).next_multiple_of(BLOCK_BYTES);
         if needed(self.open.len()) > self.open.capacity() {

@@ -11,7 +11,7 @@ use super::clean::Cleaning;
 use super::cursor::IndexCache;
 use super::error::Result;
 use super::files::Files;
-use super::format::EntryKind;
+use super::format::{EntryHeader, EntryKind};
 use super::index::IndexEntry;
 use super::journal::Journal;
 use super::partition::{Partition, Partitions};
@@ -125,9 +125,46 @@ impl Log {
             return Err(AppendError::Full);
         }
 
-        let (base_offset, payload) = (partition.next_offset, batch.bytes());
-        let mut journal = self.journal_with_room(payload.len());
-        let position = journal.push(EntryKind::Batches, (key, group), payload, |copy| {
+        let mut journal = self.journal_with_room(batch.bytes().len());
+        let base_offset = self.place(&mut journal, key, partition, batch, now_ms);
+        Ok(Proposed { base_offset, is_duplicate: false })
+    }
+
+    /// Proposes batches without stamps in one commit, so that recovery keeps all of them or none.
+    pub fn append_together<'a>(
+        &self,
+        group: LogGroup,
+        batches: impl Iterator<Item = (PartitionKey, &'a ValidBatch)> + Clone,
+        now_ms: i64,
+    ) -> Result<(), AppendError> {
+        self.health()?;
+        if self.is_full() && batches.clone().any(|(key, _)| !key.is_internal()) {
+            return Err(AppendError::Full);
+        }
+        let size_bytes =
+            batches.clone().map(|(_, batch)| EntryHeader::BYTES + batch.bytes().len()).sum();
+        let (mut journal, mut partitions) =
+            (self.journal_with_room(size_bytes), self.partitions.borrow_mut());
+        journal.make_room(size_bytes);
+        for (key, batch) in batches {
+            let partition = partitions.entry(key).or_insert_with(|| Partition::new(group));
+            self.place(&mut journal, key, partition, batch, now_ms);
+        }
+        Ok(())
+    }
+
+    /// Puts a batch into the active segment, and returns its first offset.
+    #[inline]
+    fn place(
+        &self,
+        journal: &mut Journal,
+        key: PartitionKey,
+        partition: &mut Partition,
+        batch: &ValidBatch,
+        now_ms: i64,
+    ) -> i64 {
+        let (base_offset, header, payload) = (partition.next_offset, batch.header(), batch.bytes());
+        let position = journal.push(EntryKind::Batches, (key, partition.group), payload, |copy| {
             BatchHeader::assign(copy, base_offset, LEADER_EPOCH);
         });
         let entry = IndexEntry {
@@ -146,7 +183,7 @@ impl Log {
         if partition.producers.count() > producers_before {
             self.note_new_producer();
         }
-        Ok(Proposed { base_offset, is_duplicate: false })
+        base_offset
     }
 
     /// The journal, with an active segment that can take an entry with this payload.

@@ -7,6 +7,7 @@ mod admin;
 mod cleaning;
 mod consumer;
 mod faults;
+mod ingestion;
 mod machine;
 mod model;
 mod offsets;
@@ -91,18 +92,34 @@ fn replay(seed: u64) {
 
 #[test]
 fn crashes_lose_nothing() {
-    let Ok(wanted) = env::var("SIM_SEEDS") else {
-        let tally = run_all(QUICK_SEEDS);
-        let missed: Vec<_> = Event::ALL.iter().filter(|e| !tally.contains_key(e)).collect();
-        return assert!(missed.is_empty(), "the quick seeds never led to {missed:?}");
-    };
-    let number = |text: &str| text.parse().expect("SIM_SEEDS is a seed, or a range like 0..1000");
-    match wanted.split_once("..") {
-        Some((start, end)) => {
-            assert!(!run_all(number(start)..number(end)).is_empty(), "SIM_SEEDS names no seed");
+    match wanted_seeds() {
+        None => {
+            let tally = run_all(QUICK_SEEDS);
+            let missed: Vec<_> = Event::ALL.iter().filter(|e| !tally.contains_key(e)).collect();
+            assert!(missed.is_empty(), "the quick seeds never led to {missed:?}");
         }
-        None => replay(number(&wanted)),
+        Some(seeds) if seeds.end == seeds.start + 1 => replay(seeds.start),
+        Some(seeds) => assert!(!run_all(seeds).is_empty(), "SIM_SEEDS names no seed"),
     }
+}
+
+#[test]
+fn replayed_invocations_are_stored_once() {
+    let run = |seed| {
+        panic::catch_unwind(|| ingestion::run(seed)).unwrap_or_else(|_| panic!("SIM_SEEDS={seed}"))
+    };
+    let interruption_count: u64 = wanted_seeds().unwrap_or(QUICK_SEEDS).map(run).sum();
+    println!("{interruption_count} crashes cut producers short");
+    assert!(interruption_count > 0 || wanted_seeds().is_some());
+}
+
+fn wanted_seeds() -> Option<Range<u64>> {
+    let wanted = env::var("SIM_SEEDS").ok()?;
+    let number = |text: &str| text.parse().expect("SIM_SEEDS is a seed, or a range like 0..1000");
+    Some(match wanted.split_once("..") {
+        Some((start, end)) => number(start)..number(end),
+        None => number(&wanted)..number(&wanted) + 1,
+    })
 }
 
 #[test]

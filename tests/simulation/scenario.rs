@@ -65,7 +65,7 @@ pub fn run(seed: u64, lying: &[Operation]) -> Outcome {
 struct Refusal;
 
 /// Sizes at which a few kilobytes roll segments and overflow caches.
-fn small_settings(rng: &mut Rng, fault: Option<Fault>) -> Settings {
+pub fn small_settings(rng: &mut Rng, fault: Option<Fault>) -> Settings {
     let mut settings = Settings::new(rng.usize(1..=3), 1 << 30).unwrap();
     settings.shard_bytes = 1 << rng.u32(17..=24);
     let storage = &mut settings.storage;

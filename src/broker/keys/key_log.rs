@@ -19,7 +19,7 @@ const READS_IN_FLIGHT_MAX: usize = 8;
 pub(super) struct Extents(Vec<(PartitionRef, Range<i64>)>);
 
 pub(super) fn of(group: LogGroup) -> PartitionRef {
-    PartitionRef::new(KEY_LOGS_TOPIC, LogGroup(0), group.0.into())
+    PartitionRef::of_group(KEY_LOGS_TOPIC, group)
 }
 
 pub(super) fn batch(time_ms: i64, keys: &[KeyHash]) -> ValidBatch {
