@@ -7,11 +7,9 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::backoff::Backoff;
 use super::{Connection, Error};
 use crate::wire::{Name, Request, v2};
-
-const BACKOFF_MIN: Duration = Duration::from_millis(10);
-const BACKOFF_MAX: Duration = Duration::from_secs(1);
 
 /// What a client needs to know about a topic.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +25,7 @@ pub(super) struct Link {
     connection: Option<Connection>,
     /// Kept here so that a caller who only ever waits briefly still gets connected.
     opening: Option<BoxFuture<'static, Result<Connection, Error>>>,
-    backoff: Duration,
+    backoff: Backoff,
     retry_at: Option<Instant>,
 }
 
@@ -38,7 +36,7 @@ impl Link {
             address: address.into(),
             connection: None,
             opening: None,
-            backoff: BACKOFF_MIN,
+            backoff: Backoff::default(),
             retry_at: None,
         }
     }
@@ -82,15 +80,14 @@ impl Link {
         self.connection = None;
     }
 
-    /// Drops the connection and delays the next, by a random share so that clients spread out.
+    /// Drops the connection and delays the next.
     pub(super) fn failed(&mut self) {
         self.disconnect();
-        self.retry_at = Some(Instant::now() + self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0));
-        self.backoff = (self.backoff * 2).min(BACKOFF_MAX);
+        self.retry_at = Some(Instant::now() + self.backoff.next_pause());
     }
 
     pub(super) fn succeeded(&mut self) {
-        self.backoff = BACKOFF_MIN;
+        self.backoff = Backoff::default();
     }
 
     /// Sends `request`, which must be harmless to repeat, until `read` accepts a reply, an error is

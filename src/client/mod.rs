@@ -1,5 +1,5 @@
 //! The client: a [`Producer`], a [`Consumer`] and a [`GroupConsumer`] on Tokio, over a pipelined
-//! [`Connection`].
+//! [`Connection`]. [`ingest`] has the producers that speak gRPC.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -18,9 +18,11 @@
 //! # Ok(()) }
 //! ```
 
+mod backoff;
 mod connection;
 mod consumer;
 mod error;
+pub mod ingest;
 mod link;
 mod producer;
 

@@ -7,6 +7,7 @@
 mod codec;
 mod error;
 mod frame;
+pub mod grpc;
 pub mod v1;
 pub mod v2;
 
