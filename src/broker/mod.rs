@@ -15,7 +15,6 @@ mod error;
 mod fetch;
 mod groups;
 mod handle;
-#[allow(dead_code, unused_imports)]
 mod ingest;
 mod keys;
 mod route;

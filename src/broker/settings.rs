@@ -54,6 +54,8 @@ pub struct Settings {
     pub group_bytes_max: usize,
     /// The most producer ids whose ingested offsets are remembered.
     pub ingest_producers_max: usize,
+    /// A producer id is forgotten only to make room, and only after this long a silence.
+    pub ingest_silence_min: Duration,
     /// The most scheduled records that wait on each shard.
     pub timers_max: usize,
     /// How long an idempotency key is remembered.
@@ -95,6 +97,7 @@ impl Settings {
             connections_max: memory_bytes / 65_536,
             group_bytes_max: percent(6),
             ingest_producers_max: memory_bytes / 100 * 3 / ingest::PRODUCER_BYTES,
+            ingest_silence_min: Duration::from_secs(7 * 24 * 3600),
             timers_max: percent(5) / TIMER_BYTES,
             idempotency_window: Duration::from_secs(24 * 3600),
             idempotency_keys_max: memory_bytes / MEMORY_BYTES_PER_KEY,

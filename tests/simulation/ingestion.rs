@@ -229,3 +229,71 @@ pub fn run(seed: u64) -> u64 {
     }
     interruption_count
 }
+
+/// Sends one invocation as a stream of its own.
+async fn send(broker: &Broker, id: &str, offset: u64, delay_ms: i64) -> Result<(), BrokerError> {
+    let session =
+        broker.open_ingest(IngestProducer { id, deduplicates: true, affinity: None }).await?;
+    let (topic, mut round) = (&broker.topic_for_writing("a").await?, Round::default());
+    let (key, value, due_ms) =
+        (Some(&b"k"[..]), &[0, offset as u8], Some(runtime::unix_time_ms() + delay_ms));
+    session.push(
+        &mut round,
+        Invocation { offset, topic, key, value, headers: &[], idempotency: None, due_ms },
+    )?;
+    session.store(round, Vec::new()).await
+}
+
+async fn stored_offsets(broker: &Broker) -> Vec<usize> {
+    let topic = broker.topic_for_writing("a").await.unwrap();
+    let partitions = join_all(topic.partitions().map(|partition| read(broker, partition))).await;
+    partitions.into_iter().flatten().map(|(_, offset)| offset).collect()
+}
+
+#[test]
+fn a_producer_id_is_forgotten_only_when_its_room_is_needed_and_it_is_silent() {
+    let (simulation, mut settings) = (Simulation::new(0), Settings::new(2, 1 << 30).unwrap());
+    (settings.ingest_producers_max, settings.ingest_silence_min) = (1, Duration::from_secs(5));
+    let broker = start(&simulation, &settings);
+    run_phase(&simulation, "making room", Until::Done, async {
+        for offset in [1, 2, 3] {
+            send(&broker, "old", offset, 0).await.unwrap();
+        }
+        assert!(matches!(send(&broker, "new", 4, 0).await, Err(BrokerError::NoRoom(_))));
+        runtime::sleep(settings.ingest_silence_min).await;
+        send(&broker, "old", 3, 0).await.unwrap();
+        send(&broker, "new", 4, 0).await.unwrap();
+        runtime::sleep(settings.ingest_silence_min).await;
+        send(&broker, "old", 1, 0).await.unwrap();
+    });
+    simulation.crash(Crash::PowerLoss);
+    let broker = start(&simulation, &settings);
+    run_phase(&simulation, "replaying", Until::Done, async {
+        for offset in [1, 2] {
+            send(&broker, "old", offset, 0).await.unwrap();
+        }
+        assert_eq!(stored_offsets(&broker).await, [1, 2, 3, 4, 1, 2]);
+    });
+}
+
+#[test]
+fn scheduled_records_have_a_limit_come_in_order_and_go_with_their_topic() {
+    let (simulation, mut settings) = (Simulation::new(0), Settings::new(1, 1 << 30).unwrap());
+    settings.timers_max = 2;
+    let broker = start(&simulation, &settings);
+    run_phase(&simulation, "scheduling", Until::Done, async {
+        send(&broker, "p", 1, 3000).await.unwrap();
+        send(&broker, "p", 2, 2000).await.unwrap();
+        assert!(matches!(send(&broker, "p", 3, 1000).await, Err(BrokerError::NoRoom(_))));
+        send(&broker, "p", 3, 0).await.unwrap();
+        assert_eq!(stored_offsets(&broker).await, [3]);
+        runtime::sleep(Duration::from_secs(4)).await;
+        assert_eq!(stored_offsets(&broker).await, [3, 2, 1]);
+
+        send(&broker, "p", 4, 1000).await.unwrap();
+        broker.delete_topic("a").await.unwrap();
+        send(&broker, "p", 5, 1000).await.unwrap();
+        runtime::sleep(Duration::from_secs(2)).await;
+        assert_eq!(stored_offsets(&broker).await, [5]);
+    });
+}

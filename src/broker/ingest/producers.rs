@@ -17,8 +17,6 @@ use crate::storage::{LogGroup, StorageError};
 
 /// About what is remembered of one producer.
 pub(in crate::broker) const PRODUCER_BYTES: usize = 1024;
-/// A producer is forgotten only to make room, and only after this long a silence.
-const SILENCE_MS_MIN: i64 = 7 * 24 * 3_600_000;
 const FORGOTTEN_AT_ONCE_MAX: usize = 64;
 const PRODUCERS_PER_YIELD: usize = 1024;
 
@@ -83,11 +81,12 @@ impl Broker {
     /// Fails unless there is room for another producer afterwards.
     async fn forget_some(&self, producers: &mut ById) -> Result<()> {
         let (now_ms, mut quota) = (runtime::unix_time_ms(), Quota::new(PRODUCERS_PER_YIELD));
+        let silence_ms_min = self.settings().ingest_silence_min.as_millis() as i64;
         let mut silent = Vec::new();
         for (id, producer) in producers.iter().filter(|(_, it)| Arc::strong_count(it) == 1) {
             let state = producer.state.lock().await;
             if state.doubt.is_none()
-                && (state.groups.is_empty() || now_ms - state.seen_at_ms >= SILENCE_MS_MIN)
+                && (state.groups.is_empty() || now_ms - state.seen_at_ms >= silence_ms_min)
             {
                 silent.push((state.seen_at_ms, id.clone()));
             }
