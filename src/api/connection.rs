@@ -26,7 +26,7 @@ const UNANSWERED_BYTES_MAX: usize = 16 << 20;
 const GATHER_BYTES_MAX: usize = 64 << 10;
 
 /// A write is held as received and again in its commit, with some bookkeeping.
-fn write_cost_bytes(size_bytes: usize) -> usize {
+pub(super) fn write_cost_bytes(size_bytes: usize) -> usize {
     2 * size_bytes + 512
 }
 

@@ -27,24 +27,28 @@ const CONTENDED_PERIODS_MAX: usize = 8;
 const LINGER: Duration = Duration::from_secs(2);
 
 /// Decides when a transfer that holds memory has become too slow.
-struct Pace<'a> {
-    memory: &'a RequestMemory,
+pub(super) struct Pace<F> {
+    /// Whether others are waiting for memory.
+    is_contended: F,
     check_at: Duration,
     give_up_at: Duration,
     period_bytes_min: usize,
     moved_bytes: usize,
 }
 
-impl<'a> Pace<'a> {
-    fn new(memory: &'a RequestMemory, size_bytes: usize) -> Self {
+impl<F: Fn() -> bool> Pace<F> {
+    pub(super) fn new(is_contended: F, size_bytes: usize) -> Self {
         let period_bytes_min = size_bytes.div_ceil(CONTENDED_PERIODS_MAX);
         let now = runtime::now();
         let (check_at, give_up_at) = (now + CONTENDED_PATIENCE, now + TRANSFER_PATIENCE);
-        Self { memory, check_at, give_up_at, period_bytes_min, moved_bytes: 0 }
+        Self { is_contended, check_at, give_up_at, period_bytes_min, moved_bytes: 0 }
     }
 
     /// Runs one step of the transfer, which returns how many bytes it moved.
-    async fn step(&mut self, step: impl Future<Output = io::Result<usize>>) -> io::Result<()> {
+    pub(super) async fn step(
+        &mut self,
+        step: impl Future<Output = io::Result<usize>>,
+    ) -> io::Result<()> {
         let mut step = pin!(step);
         loop {
             if let Some(moved) = runtime::timeout_at(self.check_at, &mut step).await {
@@ -53,7 +57,7 @@ impl<'a> Pace<'a> {
             }
             let now = runtime::now();
             let is_slow = std::mem::take(&mut self.moved_bytes) < self.period_bytes_min;
-            if (is_slow && self.memory.is_contended()) || now >= self.give_up_at {
+            if (is_slow && (self.is_contended)()) || now >= self.give_up_at {
                 return Err(io::Error::new(io::ErrorKind::TimedOut, "the client is too slow"));
             }
             self.check_at = now + CONTENDED_PATIENCE;
@@ -67,7 +71,7 @@ pub(super) async fn send(
     memory: &RequestMemory,
     mut buffers: Vec<Bytes>,
 ) -> io::Result<()> {
-    let mut pace = Pace::new(memory, buffers.iter().map(Bytes::len).sum());
+    let mut pace = Pace::new(|| memory.is_contended(), buffers.iter().map(Bytes::len).sum());
     while !buffers.is_empty() {
         pace.step(socket.send(&mut buffers, SEND_BYTES_MAX)).await?;
     }
@@ -136,7 +140,7 @@ impl<'a> FrameReader<'a> {
         let mut frame = BytesMut::with_capacity(size_bytes);
         frame.extend_from_slice(&self.buffer);
         self.buffer.clear();
-        let mut pace = Pace::new(self.memory, size_bytes);
+        let mut pace = Pace::new(|| self.memory.is_contended(), size_bytes);
         while frame.len() < size_bytes {
             let missing = size_bytes - frame.len();
             pace.step(self.socket.receive(&mut frame, missing)).await?;

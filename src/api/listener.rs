@@ -3,6 +3,7 @@
 use std::io;
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::net::TcpListener;
@@ -22,17 +23,55 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 /// Accepting fails when the process is out of descriptors, and trying again at once would spin.
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
 
+/// Gives the connections of every port to the cores in turn, up to one limit.
+pub struct Dealer {
+    broker: Broker,
+    slots: Arc<Semaphore>,
+    dealt_count: AtomicUsize,
+    was_refusing: AtomicBool,
+}
+
+impl Dealer {
+    /// A dealer with no connections yet.
+    pub fn new(broker: Broker) -> Arc<Self> {
+        let slots = Arc::new(Semaphore::new(broker.settings().connections_max));
+        Arc::new(Self { broker, slots, dealt_count: 0.into(), was_refusing: false.into() })
+    }
+
+    /// Runs `serve` on the next shard, as `weight` connections. At the limit, it is dropped.
+    pub(super) fn deal<F: Future<Output = io::Result<()>> + 'static>(
+        &self,
+        weight: u32,
+        serve: impl FnOnce(usize) -> F + Send + 'static,
+    ) {
+        let settings = self.broker.settings();
+        let slots = self.slots.clone().try_acquire_many_owned(weight);
+        if !self.was_refusing.swap(slots.is_err(), Relaxed) && slots.is_err() {
+            let limit = settings.connections_max;
+            tracing::warn!("closing new connections: there are {limit}, which is the limit");
+        }
+        let Ok(slots) = slots else { return };
+        let shard = self.dealt_count.fetch_add(1, Relaxed) % settings.shard_count;
+        self.broker.spawn_on(shard, async move || {
+            let _slots = slots;
+            if let Err(error) = serve(shard).await {
+                tracing::debug!("a connection ended: {error}");
+            }
+        });
+    }
+}
+
 /// Serves the native protocol and Kafka's until `stop` completes, then lets the connections finish the writes
 /// that they have read. Runs on Tokio. The connections run on the broker's cores.
 pub async fn serve_binary(
     listener: TcpListener,
-    broker: Broker,
+    dealer: Arc<Dealer>,
     node: Arc<Node>,
     stop: impl Future<Output = ()>,
 ) {
     let draining = watch::Sender::new(false);
     tokio::select! {
-        () = accept(listener, &broker, &node, &draining) => {}
+        () = accept(listener, &dealer, &node, &draining) => {}
         () = stop => {}
     }
     draining.send_replace(true);
@@ -42,14 +81,11 @@ pub async fn serve_binary(
 
 async fn accept(
     listener: TcpListener,
-    broker: &Broker,
+    dealer: &Dealer,
     node: &Arc<Node>,
     draining: &watch::Sender<bool>,
 ) {
-    let settings = broker.settings();
-    let slots = Arc::new(Semaphore::new(settings.connections_max));
-    let mut was_refusing = false;
-    for shard in (0..settings.shard_count).cycle() {
+    loop {
         let stream = match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
             Ok(stream) => stream,
             Err(error) => {
@@ -58,21 +94,9 @@ async fn accept(
                 continue;
             }
         };
-        let slot = slots.clone().try_acquire_owned();
-        if slot.is_err() && !was_refusing {
-            let limit = settings.connections_max;
-            tracing::warn!("closing new connections: there are {limit}, which is the limit");
-        }
-        was_refusing = slot.is_err();
-        let Ok(slot) = slot else { continue };
-
-        let (own_broker, node, draining) = (broker.clone(), node.clone(), draining.subscribe());
-        broker.spawn_on(shard, async move || {
-            let _slot = slot;
-            if let Err(error) = serve_connection(stream, &own_broker, shard, &node, draining).await
-            {
-                tracing::debug!("a connection ended: {error}");
-            }
+        let (broker, node, draining) = (dealer.broker.clone(), node.clone(), draining.subscribe());
+        dealer.deal(1, async move |shard| {
+            serve_connection(stream, &broker, shard, &node, draining).await
         });
     }
 }

@@ -5,12 +5,14 @@ mod causes;
 mod connection;
 mod dialect;
 mod frames;
+mod grpc;
 mod kafka;
 mod listener;
 mod native;
 mod node;
 mod rest;
 
-pub use listener::serve_binary;
+pub use grpc::Grpc;
+pub use listener::{Dealer, serve_binary};
 pub use node::{HostPort, InvalidHostPort, Node};
 pub use rest::{HTTP_CONNECTIONS_MAX, serve_http};

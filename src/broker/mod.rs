@@ -45,6 +45,7 @@ pub use route::{LooseRecord, RoutedOutcomes, RoutedRecords};
 pub use settings::{RequestMemory, Settings, SettingsError};
 pub use startup::ShardMain;
 pub use status::{FoundOffset, OffsetQuery, Totals};
+pub(crate) use topic::check_name as check_topic_name;
 pub use topic::{PartitionRef, Topic};
 
 pub use crate::storage::{LEADER_EPOCH, PartitionStatus};

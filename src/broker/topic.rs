@@ -114,7 +114,8 @@ impl Topic {
     }
 }
 
-pub(super) fn check_name(name: &str) -> Result<()> {
+/// Fails unless a topic may have this name.
+pub(crate) fn check_name(name: &str) -> Result<()> {
     if name == &*GROUPS_TOPIC.name {
         return Err(BrokerError::InternalTopic(name.into()));
     }

@@ -48,7 +48,7 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
         host::start_core(cpu.id, || shard.run())
     };
     let cores = shards.into_iter().zip(cpus).map(start).collect::<Result<Vec<_>, _>>()?;
-    tokio.block_on(serve(starting, listeners, node, stop))?;
+    tokio.block_on(serve(starting, listeners, node, given.ingest_topic, stop))?;
     cores.into_iter().for_each(host::CoreThread::join);
     Ok(())
 }
@@ -57,6 +57,7 @@ async fn serve(
     starting: impl Future<Output = Result<Broker, BrokerError>>,
     (binary, http): (TcpListener, TcpListener),
     node: Arc<api::Node>,
+    ingest_topic: String,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let broker = starting.await.map_err(super::check::explain_refusal)?;
@@ -64,10 +65,11 @@ async fn serve(
     // A broker whose output nobody reads still serves.
     let _ = print_line(format_args!("listening on {address}, http on {}", http.local_addr()?));
 
-    let stop = stop.shared();
+    let (stop, dealer) = (stop.shared(), api::Dealer::new(broker.clone()));
+    let grpc = api::Grpc::new(broker.clone(), dealer.clone(), ingest_topic);
     tokio::join!(
-        api::serve_binary(binary, broker.clone(), node.clone(), stop.clone()),
-        api::serve_http(http, broker.clone(), node, stop),
+        api::serve_binary(binary, dealer, node.clone(), stop.clone()),
+        api::serve_http(http, broker.clone(), node, grpc, stop),
     );
     broker.shutdown().await.context("cannot shut down cleanly; the next start will recover")?;
     tracing::info!("stopped");
@@ -83,6 +85,7 @@ fn broker_settings(given: &ServeSettings, cpu_count: usize) -> anyhow::Result<Se
     );
     let mut settings = Settings::new(core_count, memory_bytes)?;
     settings.auto_create_topics = given.auto_create_topics;
+    settings.idempotency_window = given.idempotency_window;
     settings.storage.cleaning_delay = given.cleaning_delay;
     if let Some(reserve) = given.disk_reserve {
         settings.storage.disk_reserve_bytes = reserve.as_u64();

@@ -27,7 +27,7 @@ pub(super) struct ServeSettings {
     #[arg(long, env = "STREAMFLOW_ADVERTISE", value_name = "HOST:PORT")]
     pub(super) advertise: Option<HostPort>,
 
-    /// The address for the REST API
+    /// The address for the REST API and gRPC
     #[arg(long, env = "STREAMFLOW_HTTP", value_name = "HOST:PORT")]
     #[arg(default_value = "127.0.0.1:8080", value_parser = address)]
     pub(super) http: SocketAddr,
@@ -60,6 +60,16 @@ pub(super) struct ServeSettings {
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub(super) auto_create_topics: bool,
 
+    /// The topic for ingested invocations that name no service
+    #[arg(long, env = "STREAMFLOW_INGEST_TOPIC", value_name = "TOPIC")]
+    #[arg(default_value = "invocations", value_parser = topic_name)]
+    pub(super) ingest_topic: String,
+
+    /// How long an idempotency key drops repeats of its invocation
+    #[arg(long, env = "STREAMFLOW_IDEMPOTENCY_WINDOW", value_name = "TIME", default_value = "24h")]
+    #[arg(value_parser = idempotency_window)]
+    pub(super) idempotency_window: Duration,
+
     /// Accept a data directory in memory, where nothing survives a restart of the machine
     #[arg(long, env = "STREAMFLOW_ALLOW_TMPFS", value_name = "BOOL", default_value = "false")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
@@ -76,6 +86,18 @@ fn cleaning_delay(text: &str) -> anyhow::Result<Duration> {
     Some(humantime::parse_duration(text)?)
         .filter(|delay| allowed.contains(delay))
         .context("it must be from 10ms to 24h")
+}
+
+fn idempotency_window(text: &str) -> anyhow::Result<Duration> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 24 * 3600);
+    Some(humantime::parse_duration(text)?)
+        .filter(|window| allowed.contains(window))
+        .context("it must be from 1s to 365d")
+}
+
+fn topic_name(text: &str) -> anyhow::Result<String> {
+    crate::broker::check_topic_name(text)?;
+    Ok(text.to_owned())
 }
 
 fn address(text: &str) -> anyhow::Result<SocketAddr> {

@@ -21,6 +21,8 @@ pub(crate) mod varint;
 
 pub use batch::{Batch, InvalidBatch, ValidBatch};
 pub use builder::BatchBuilder;
+#[cfg(feature = "server")]
+pub(crate) use codec::Decoder;
 pub use codec::{Codec, Flaw};
 pub use header::{BatchHeader, ProducerStamp};
 pub use partitioner::partition_for_key;

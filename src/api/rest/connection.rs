@@ -16,13 +16,14 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use super::pace::{self, Pace};
 use super::{Api, HTTP_CONNECTIONS_MAX};
+use crate::api::grpc::PREFACE;
 
 /// How long a connection may take to bring the headers of its next request.
 const HEADERS_PATIENCE: Duration = Duration::from_secs(10);
@@ -82,6 +83,19 @@ async fn converse(
     activity: &Activity,
     mut draining: watch::Receiver<bool>,
 ) {
+    let start = tokio::select! {
+        biased;
+        start = timeout(HEADERS_PATIENCE, read_start(&mut stream)) => start,
+        _ = draining.changed() => return,
+    };
+    let Ok(Ok(start)) = start else { return };
+    if start == PREFACE {
+        if let Ok(stream) = stream.into_std() {
+            api.grpc.adopt(stream, start, draining);
+        }
+        return;
+    }
+
     let router = TowerToHyperService::new(router);
     let service = service_fn(|request| {
         let (serving, response) = (activity.serving.clone(), router.call(request));
@@ -101,7 +115,7 @@ async fn converse(
     });
     let _ = stream.set_nodelay(true);
     let outcome = {
-        let socket = TokioIo::new(Watched { stream: &mut stream, activity });
+        let socket = TokioIo::new(Watched { start: &start, stream: &mut stream, activity });
         let mut connection = pin!(protocol().serve_connection(socket, service));
         tokio::select! {
             biased;
@@ -120,6 +134,18 @@ async fn converse(
             _ = draining.changed() => {}
         }
     }
+}
+
+/// Reads until it is clear whether the client has sent the preface of HTTP/2.
+async fn read_start(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let (mut start, mut length) = ([0; PREFACE.len()], 0);
+    while length < PREFACE.len() && PREFACE.starts_with(&start[..length]) {
+        match stream.read(&mut start[length..]).await? {
+            0 => break,
+            count => length += count,
+        }
+    }
+    Ok(start[..length].to_vec())
 }
 
 fn protocol() -> http1::Builder {
@@ -167,6 +193,8 @@ impl Activity {
 
 /// A socket that reports how its writes fare.
 struct Watched<'a> {
+    /// Read from the socket already.
+    start: &'a [u8],
     stream: &'a mut TcpStream,
     activity: &'a Activity,
 }
@@ -177,7 +205,10 @@ impl AsyncRead for Watched<'_> {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        match self.start {
+            [] => Pin::new(&mut self.stream).poll_read(context, buffer),
+            _ => Pin::new(&mut self.start).poll_read(context, buffer),
+        }
     }
 }
 

@@ -22,6 +22,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 
 use self::error::{ApiError, Result};
+use super::grpc::Grpc;
 use super::node::{NODE_ID, Node};
 use crate::broker::{Broker, RequestMemory};
 
@@ -37,6 +38,8 @@ const INLINE_BYTES_MAX: usize = 64 << 10;
 struct Api {
     broker: Broker,
     node: Arc<Node>,
+    /// Takes over the connections that speak HTTP/2.
+    grpc: Arc<Grpc>,
     started: Instant,
     /// A new connection is waiting for one of the others to close.
     is_crowded: AtomicBool,
@@ -71,16 +74,18 @@ impl Api {
     }
 }
 
-/// Serves HTTP until `stop` completes, then lets the requests that are under way finish.
+/// Serves REST and gRPC until `stop` completes, then lets the requests that are under way finish.
 pub async fn serve_http(
     listener: TcpListener,
     broker: Broker,
     node: Arc<Node>,
+    grpc: Arc<Grpc>,
     stop: impl Future<Output = ()>,
 ) {
     let api = Arc::new(Api {
         broker,
         node,
+        grpc,
         started: Instant::now(),
         is_crowded: AtomicBool::new(false),
         page_maker: Mutex::new(()),

@@ -73,7 +73,7 @@ enum Format {
     Zstd(stream::Zstd),
 }
 
-pub(super) struct Decoder {
+pub(crate) struct Decoder {
     codec: Codec,
     format: Format,
     input: Bytes,
@@ -81,7 +81,7 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    pub(super) fn new(codec: Codec, mut input: Bytes) -> Result<Self, InvalidBatch> {
+    pub(crate) fn new(codec: Codec, mut input: Bytes) -> Result<Self, InvalidBatch> {
         let format = match codec {
             Codec::Gzip => Ok(Format::Gzip(stream::Gzip::new())),
             Codec::Snappy => snappy::Blocks::open(&mut input).map(Format::Snappy),
@@ -94,7 +94,7 @@ impl Decoder {
 
     /// Appends some more to `out`. Returns whether that was the last, after which this must not be
     /// called again.
-    pub(super) fn step(&mut self, out: &mut Vec<u8>) -> Result<bool, InvalidBatch> {
+    pub(crate) fn step(&mut self, out: &mut Vec<u8>) -> Result<bool, InvalidBatch> {
         let Self { codec, format, input, expanded_bytes } = self;
         let (mut made_bytes, mut taken_bytes) = (0, 0);
         while made_bytes < STEP_OUTPUT_BYTES && taken_bytes < STEP_INPUT_BYTES {

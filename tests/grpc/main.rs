@@ -1,0 +1,7 @@
+//! gRPC and ingestion, from outside, with a client that chooses its own frames.
+
+mod client;
+#[path = "../common/mod.rs"]
+mod common;
+mod ingestion;
+mod layer;
