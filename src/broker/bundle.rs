@@ -35,17 +35,20 @@ impl Bundle {
     }
 }
 
-impl BrokerError {
-    /// Whether a write that failed like this may have been stored all the same.
-    pub(super) fn leaves_doubt(&self) -> bool {
-        matches!(self, Self::Storage(_) | Self::ShuttingDown)
-    }
+#[derive(Clone)]
+pub(super) struct Failure {
+    pub(super) error: BrokerError,
+    /// The bundle may have been stored all the same.
+    pub(super) is_in_doubt: bool,
 }
+
+type Outcome = Result<(), Failure>;
 
 impl Broker {
     /// Each bundle's outcome, in order, once all have one.
-    pub(super) async fn store_bundles(&self, bundles: Vec<Bundle>) -> Vec<Result<()>> {
-        let mut outcomes = vec![Err(BrokerError::ShuttingDown); bundles.len()];
+    pub(super) async fn store_bundles(&self, bundles: Vec<Bundle>) -> Vec<Outcome> {
+        let unanswered = Failure { error: BrokerError::ShuttingDown, is_in_doubt: true };
+        let mut outcomes = vec![Err(unanswered); bundles.len()];
         let place = |(_, bundle): &(usize, Bundle)| PartitionRef::of_group(0, bundle.group);
         let parts = self.by_shard(bundles.into_iter().enumerate(), place).into_iter();
         let answers = parts.map(|(shard, part)| self.ask(shard, |shard| shard.store_bundles(part)));
@@ -57,10 +60,7 @@ impl Broker {
 }
 
 impl Shard {
-    async fn store_bundles(
-        self: Rc<Self>,
-        bundles: Vec<(usize, Bundle)>,
-    ) -> Vec<(usize, Result<()>)> {
+    async fn store_bundles(self: Rc<Self>, bundles: Vec<(usize, Bundle)>) -> Vec<(usize, Outcome)> {
         let (mut proposed, mut quota) = (Vec::new(), runtime::Quota::new(BYTES_PER_YIELD));
         for (index, bundle) in bundles {
             let propose = async {
@@ -72,8 +72,11 @@ impl Shard {
         }
         let written = self.log.durable(self.log.proposed()).await;
         let finish = |(index, proposed): (usize, Result<_>)| {
+            let proposed = proposed.map_err(|error| Failure { error, is_in_doubt: false });
             let outcome = proposed.and_then(|(totals, timers)| {
-                written.clone()?;
+                written
+                    .clone()
+                    .map_err(|error| Failure { error: error.into(), is_in_doubt: true })?;
                 self.totals.update(|sum| sum + totals);
                 self.start_timers(timers);
                 Ok(())

@@ -26,6 +26,7 @@ pub(super) static GROUPS_TOPIC: LazyLock<Arc<Topic>> = LazyLock::new(|| {
         name: "__consumer_offsets".into(),
         id: GROUP_LOGS.0,
         partition_count: GROUP_LOGS.1,
+        original_partition_count: GROUP_LOGS.1,
         replication_factor: 1,
         config: TopicConfig::new(compacted).expect("the setting exists"),
         first_group: LogGroup(0),
@@ -160,6 +161,7 @@ impl CatalogChange {
         let fields = stored::TopicArgs {
             id: topic.id,
             partition_count: topic.partition_count,
+            original_partition_count: topic.original_partition_count,
             replication_factor: topic.replication_factor,
             first_group: topic.first_group.0,
             settings: Some(builder.create_vector(&settings)),
@@ -194,6 +196,7 @@ fn decode_topic(name: &str, value: &[u8]) -> Result<Topic> {
         name: name.into(),
         id: topic.id(),
         partition_count: topic.partition_count(),
+        original_partition_count: topic.original_partition_count().max(1),
         replication_factor: topic.replication_factor(),
         config: TopicConfig::new(settings).map_err(unreadable)?,
         first_group: LogGroup(topic.first_group()),

@@ -158,6 +158,7 @@ fn restore_topics(inspection: &Inspection, catalog: &Catalog) -> Result<Vec<Topi
                     name: name.into(),
                     id,
                     partition_count,
+                    original_partition_count: partition_count,
                     replication_factor: 1,
                     config: TopicConfig::new(BTreeMap::new())?,
                     first_group: LogGroup(group.wrapping_sub(partition as u8)),

@@ -183,10 +183,12 @@ fn created(catalog: &Catalog, settings: &Settings, new: NewTopic) -> Result<Topi
             settings.topics_max
         )));
     }
+    let partition_count = partition_count(catalog, settings, 0, new.partition_count)?;
     Ok(Topic {
         name: new.name.into(),
         id: catalog.next_topic_id,
-        partition_count: partition_count(catalog, settings, 0, new.partition_count)?,
+        partition_count,
+        original_partition_count: partition_count,
         replication_factor: new.replication_factor as u16,
         config: TopicConfig::new(new.config)?,
         first_group: catalog.next_group,

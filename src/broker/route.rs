@@ -176,6 +176,7 @@ mod tests {
             partition_count,
             replication_factor: 1,
             config: TopicConfig::new([setting]).unwrap(),
+            original_partition_count: partition_count,
             first_group: LogGroup(0),
         })
     }

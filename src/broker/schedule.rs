@@ -16,7 +16,7 @@ use super::bundle::Bundle;
 use super::error::Result;
 use super::shard::Shard;
 use super::{BrokerError, PartitionRef, Totals};
-use crate::record::{Batch, BatchBuilder, ValidBatch};
+use crate::record::{Batch, BatchBuilder, Record, ValidBatch};
 use crate::runtime;
 use crate::storage::{LogGroup, PartitionKey, StorageError};
 
@@ -39,6 +39,16 @@ struct Timer {
     due_ms: i64,
     group: u8,
     offset: i64,
+    topic: u32,
+}
+
+impl Timer {
+    /// The timer that a record of `group`'s log stands for, at `offset`.
+    fn of(group: LogGroup, offset: i64, record: &Record<'_>) -> Self {
+        let topic =
+            record.key.and_then(<[u8]>::first_chunk).map_or(0, |id| u32::from_be_bytes(*id));
+        Self { due_ms: record.timestamp_ms, group: group.0, offset, topic }
+    }
 }
 
 #[derive(Default)]
@@ -98,10 +108,9 @@ impl Shard {
         {
             let (log, mut by_key) = (PartitionRef::of_group(TIMERS_TOPIC, group), BTreeMap::new());
             self.replay(log, |record| {
-                let (key, due_ms, offset) =
-                    (record.key.map(<[u8]>::to_vec), record.timestamp_ms, record.offset);
+                let key = record.key.map(<[u8]>::to_vec);
                 match record.value {
-                    Some(_) => by_key.insert(key, Timer { due_ms, group: log.group.0, offset }),
+                    Some(_) => by_key.insert(key, Timer::of(group, record.offset, &record)),
                     None => by_key.remove(&key),
                 };
                 Ok(())
@@ -118,10 +127,12 @@ impl Shard {
             bundle.batches.iter().filter(|(at, _)| at.key.topic == TIMERS_TOPIC).peekable();
         let Some((log, _)) = batches.peek() else { return Ok(Expected::default()) };
         let waiting_count = self.timers().await?.borrow().len();
-        let timers = (self.log.next_offset(log.key)..).zip(batches).map(|(offset, (_, batch))| {
-            Timer { due_ms: batch.header().max_timestamp_ms(), group: bundle.group.0, offset }
-        });
-        let (timers, count) = (Vec::from_iter(timers), self.schedule.expected_count.clone());
+        let (mut timers, count) = (Vec::new(), self.schedule.expected_count.clone());
+        for (offset, (_, batch)) in (self.log.next_offset(log.key)..).zip(batches) {
+            timers.extend(
+                batch.body()?.records().flatten().map(|it| Timer::of(bundle.group, offset, &it)),
+            );
+        }
         if self.log.is_full() {
             return Err(BrokerError::StorageFull);
         }
@@ -144,6 +155,7 @@ impl Shard {
 
     /// Delivers records as they become due.
     pub(super) async fn run_schedule(self: Rc<Self>) {
+        let mut deleted_count = 0;
         while self.check_writable().is_ok() {
             let timers = match self.timers().await {
                 Ok(timers) => timers,
@@ -153,6 +165,15 @@ impl Shard {
                     continue;
                 }
             };
+            let catalog = self.shared.catalog.load_full();
+            if std::mem::replace(&mut deleted_count, catalog.deleted_count()) != deleted_count {
+                // Delivering these only deletes them, which frees their memory and space.
+                let mut timers = timers.borrow_mut();
+                let orphans =
+                    Vec::from_iter(timers.extract_if(.., |timer| catalog.is_deleted(timer.topic)));
+                timers.extend(orphans.into_iter().map(|timer| Timer { due_ms: 0, ..timer }));
+            }
+            drop(catalog);
             let next_ms = timers
                 .borrow()
                 .first()

@@ -22,6 +22,8 @@ pub struct Topic {
     pub id: u32,
     /// Only ever rises.
     pub partition_count: u32,
+    /// What it was created with. A choice among these partitions does not change when it grows.
+    pub(super) original_partition_count: u32,
     /// How many nodes hold each partition.
     pub replication_factor: u16,
     /// Its settings.

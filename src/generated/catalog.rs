@@ -157,6 +157,7 @@ pub mod catalog {
         pub const VT_REPLICATION_FACTOR: ::flatbuffers::VOffsetT = 8;
         pub const VT_FIRST_GROUP: ::flatbuffers::VOffsetT = 10;
         pub const VT_SETTINGS: ::flatbuffers::VOffsetT = 12;
+        pub const VT_ORIGINAL_PARTITION_COUNT: ::flatbuffers::VOffsetT = 14;
 
         #[inline]
         pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -173,6 +174,7 @@ pub mod catalog {
             args: &'args TopicArgs<'args>,
         ) -> ::flatbuffers::WIPOffset<Topic<'bldr>> {
             let mut builder = TopicBuilder::new(_fbb);
+            builder.add_original_partition_count(args.original_partition_count);
             if let Some(x) = args.settings {
                 builder.add_settings(x);
             }
@@ -226,6 +228,13 @@ pub mod catalog {
                     .unwrap()
             }
         }
+        #[inline]
+        pub fn original_partition_count(&self) -> u32 {
+            // Safety:
+            // Created from valid Table for this object
+            // which contains a valid value in this slot
+            unsafe { self._tab.get::<u32>(Topic::VT_ORIGINAL_PARTITION_COUNT, Some(0)).unwrap() }
+        }
     }
 
     impl ::flatbuffers::Verifiable for Topic<'_> {
@@ -242,6 +251,11 @@ pub mod catalog {
                 .visit_field::<::flatbuffers::ForwardsUOffset<
                     ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>,
                 >>("settings", Self::VT_SETTINGS, true)?
+                .visit_field::<u32>(
+                    "original_partition_count",
+                    Self::VT_ORIGINAL_PARTITION_COUNT,
+                    false,
+                )?
                 .finish();
             Ok(())
         }
@@ -256,6 +270,7 @@ pub mod catalog {
                 ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Setting<'a>>>,
             >,
         >,
+        pub original_partition_count: u32,
     }
     impl<'a> Default for TopicArgs<'a> {
         #[inline]
@@ -266,6 +281,7 @@ pub mod catalog {
                 replication_factor: 0,
                 first_group: 0,
                 settings: None, // required field
+                original_partition_count: 0,
             }
         }
     }
@@ -301,6 +317,14 @@ pub mod catalog {
             self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Topic::VT_SETTINGS, settings);
         }
         #[inline]
+        pub fn add_original_partition_count(&mut self, original_partition_count: u32) {
+            self.fbb_.push_slot::<u32>(
+                Topic::VT_ORIGINAL_PARTITION_COUNT,
+                original_partition_count,
+                0,
+            );
+        }
+        #[inline]
         pub fn new(
             _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
         ) -> TopicBuilder<'a, 'b, A> {
@@ -323,6 +347,7 @@ pub mod catalog {
             ds.field("replication_factor", &self.replication_factor());
             ds.field("first_group", &self.first_group());
             ds.field("settings", &self.settings());
+            ds.field("original_partition_count", &self.original_partition_count());
             ds.finish()
         }
     }

@@ -5,137 +5,6 @@ extern crate alloc;
 #[allow(unused_imports, dead_code)]
 pub mod ingest {
 
-    // struct Pin, aligned to 4
-    #[repr(transparent)]
-    #[derive(Clone, Copy, PartialEq)]
-    pub struct Pin(pub [u8; 8]);
-    impl Default for Pin {
-        fn default() -> Self {
-            Self([0; 8])
-        }
-    }
-    impl ::core::fmt::Debug for Pin {
-        fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-            f.debug_struct("Pin")
-                .field("topic", &self.topic())
-                .field("partition", &self.partition())
-                .finish()
-        }
-    }
-
-    impl ::flatbuffers::SimpleToVerifyInSlice for Pin {}
-    impl<'a> ::flatbuffers::Follow<'a> for Pin {
-        type Inner = &'a Pin;
-        #[inline]
-        unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-            unsafe { <&'a Pin>::follow(buf, loc) }
-        }
-    }
-    impl<'a> ::flatbuffers::Follow<'a> for &'a Pin {
-        type Inner = &'a Pin;
-        #[inline]
-        unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-            unsafe { ::flatbuffers::follow_cast_ref::<Pin>(buf, loc) }
-        }
-    }
-    impl<'b> ::flatbuffers::Push for Pin {
-        type Output = Pin;
-        #[inline]
-        unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
-            let src = unsafe {
-                ::core::slice::from_raw_parts(
-                    self as *const Pin as *const u8,
-                    <Self as ::flatbuffers::Push>::size(),
-                )
-            };
-            dst.copy_from_slice(src);
-        }
-        #[inline]
-        fn alignment() -> ::flatbuffers::PushAlignment {
-            ::flatbuffers::PushAlignment::new(4)
-        }
-    }
-
-    impl<'a> ::flatbuffers::Verifiable for Pin {
-        #[inline]
-        fn run_verifier(
-            v: &mut ::flatbuffers::Verifier,
-            pos: usize,
-        ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-            v.in_buffer::<Self>(pos)
-        }
-    }
-
-    impl<'a> Pin {
-        #[allow(clippy::too_many_arguments)]
-        pub fn new(topic: u32, partition: u32) -> Self {
-            let mut s = Self([0; 8]);
-            s.set_topic(topic);
-            s.set_partition(partition);
-            s
-        }
-
-        pub fn topic(&self) -> u32 {
-            let mut mem =
-                ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
-            // Safety:
-            // Created from a valid Table for this object
-            // Which contains a valid value in this slot
-            ::flatbuffers::EndianScalar::from_little_endian(unsafe {
-                ::core::ptr::copy_nonoverlapping(
-                    self.0[0..].as_ptr(),
-                    mem.as_mut_ptr() as *mut u8,
-                    ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
-                );
-                mem.assume_init()
-            })
-        }
-
-        pub fn set_topic(&mut self, x: u32) {
-            let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
-            // Safety:
-            // Created from a valid Table for this object
-            // Which contains a valid value in this slot
-            unsafe {
-                ::core::ptr::copy_nonoverlapping(
-                    &x_le as *const _ as *const u8,
-                    self.0[0..].as_mut_ptr(),
-                    ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
-                );
-            }
-        }
-
-        pub fn partition(&self) -> u32 {
-            let mut mem =
-                ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
-            // Safety:
-            // Created from a valid Table for this object
-            // Which contains a valid value in this slot
-            ::flatbuffers::EndianScalar::from_little_endian(unsafe {
-                ::core::ptr::copy_nonoverlapping(
-                    self.0[4..].as_ptr(),
-                    mem.as_mut_ptr() as *mut u8,
-                    ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
-                );
-                mem.assume_init()
-            })
-        }
-
-        pub fn set_partition(&mut self, x: u32) {
-            let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
-            // Safety:
-            // Created from a valid Table for this object
-            // Which contains a valid value in this slot
-            unsafe {
-                ::core::ptr::copy_nonoverlapping(
-                    &x_le as *const _ as *const u8,
-                    self.0[4..].as_mut_ptr(),
-                    ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
-                );
-            }
-        }
-    }
-
     pub enum MarkOffset {}
     #[derive(Copy, Clone, PartialEq)]
 
@@ -158,7 +27,6 @@ pub mod ingest {
         pub const VT_FLOOR: ::flatbuffers::VOffsetT = 10;
         pub const VT_SCATTERED: ::flatbuffers::VOffsetT = 12;
         pub const VT_OFFSETS: ::flatbuffers::VOffsetT = 14;
-        pub const VT_PINS: ::flatbuffers::VOffsetT = 16;
 
         #[inline]
         pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -180,9 +48,6 @@ pub mod ingest {
             }
             builder.add_last_offset(args.last_offset);
             builder.add_round(args.round);
-            if let Some(x) = args.pins {
-                builder.add_pins(x);
-            }
             if let Some(x) = args.offsets {
                 builder.add_offsets(x);
             }
@@ -249,20 +114,6 @@ pub mod ingest {
                     .unwrap()
             }
         }
-        #[inline]
-        pub fn pins(&self) -> ::flatbuffers::Vector<'a, Pin> {
-            // Safety:
-            // Created from valid Table for this object
-            // which contains a valid value in this slot
-            unsafe {
-                self._tab
-                    .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Pin>>>(
-                        Mark::VT_PINS,
-                        None,
-                    )
-                    .unwrap()
-            }
-        }
     }
 
     impl ::flatbuffers::Verifiable for Mark<'_> {
@@ -286,11 +137,6 @@ pub mod ingest {
                     Self::VT_OFFSETS,
                     true,
                 )?
-                .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Pin>>>(
-                    "pins",
-                    Self::VT_PINS,
-                    true,
-                )?
                 .finish();
             Ok(())
         }
@@ -302,7 +148,6 @@ pub mod ingest {
         pub floor: Option<u64>,
         pub scattered: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
         pub offsets: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-        pub pins: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Pin>>>,
     }
     impl<'a> Default for MarkArgs<'a> {
         #[inline]
@@ -314,7 +159,6 @@ pub mod ingest {
                 floor: None,
                 scattered: None, // required field
                 offsets: None,   // required field
-                pins: None,      // required field
             }
         }
     }
@@ -356,10 +200,6 @@ pub mod ingest {
             self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Mark::VT_OFFSETS, offsets);
         }
         #[inline]
-        pub fn add_pins(&mut self, pins: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Pin>>) {
-            self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Mark::VT_PINS, pins);
-        }
-        #[inline]
         pub fn new(
             _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
         ) -> MarkBuilder<'a, 'b, A> {
@@ -371,7 +211,6 @@ pub mod ingest {
             let o = self.fbb_.end_table(self.start_);
             self.fbb_.required(o, Mark::VT_SCATTERED, "scattered");
             self.fbb_.required(o, Mark::VT_OFFSETS, "offsets");
-            self.fbb_.required(o, Mark::VT_PINS, "pins");
             ::flatbuffers::WIPOffset::new(o.value())
         }
     }
@@ -385,7 +224,6 @@ pub mod ingest {
             ds.field("floor", &self.floor());
             ds.field("scattered", &self.scattered());
             ds.field("offsets", &self.offsets());
-            ds.field("pins", &self.pins());
             ds.finish()
         }
     }

@@ -291,9 +291,13 @@ fn scheduled_records_have_a_limit_come_in_order_and_go_with_their_topic() {
         assert_eq!(stored_offsets(&broker).await, [3, 2, 1]);
 
         send(&broker, "p", 4, 1000).await.unwrap();
+        send(&broker, "p", 5, 1 << 50).await.unwrap();
         broker.delete_topic("a").await.unwrap();
-        send(&broker, "p", 5, 1000).await.unwrap();
+        runtime::sleep(NOTICE_DELAY).await;
+        for offset in [6, 7] {
+            send(&broker, "p", offset, 1000).await.unwrap();
+        }
         runtime::sleep(Duration::from_secs(2)).await;
-        assert_eq!(stored_offsets(&broker).await, [5]);
+        assert_eq!(stored_offsets(&broker).await, [6, 7]);
     });
 }

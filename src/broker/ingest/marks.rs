@@ -9,7 +9,7 @@
 //! | some exist   | what was before it, and what those marks list      |
 //! | none exist   | the round before is the latest, and has all of its |
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use flatbuffers::FlatBufferBuilder;
 
@@ -19,9 +19,6 @@ use crate::storage::LogGroup;
 
 pub(in crate::broker) const MARKS_TOPIC: u32 = 2;
 
-/// The partition of a producer's keyless records, by topic id.
-pub(super) type Pins = BTreeMap<u32, u32>;
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Progress {
     /// The latest round that may have marks, or 0.
@@ -30,7 +27,6 @@ pub(super) struct Progress {
     floor: Option<u64>,
     /// What is stored above the floor.
     scattered: BTreeSet<u64>,
-    pub(super) pins: Pins,
 }
 
 impl Progress {
@@ -42,10 +38,18 @@ impl Progress {
         Some(offset) <= self.floor
     }
 
+    /// Whether a round that starts at `first_offset` leaves marks of a bounded size. A producer
+    /// that resumes after its last acknowledgement has at most `count_max` offsets scattered.
+    pub(super) fn make_room(&mut self, first_offset: u64, count_max: usize) -> bool {
+        if self.scattered.len() > count_max {
+            first_offset.checked_sub(1).into_iter().for_each(|skipped| self.complete(skipped));
+        }
+        self.scattered.len() <= count_max
+    }
+
     /// The value of the mark for one part of the current round.
     pub(super) fn mark(&self, last_offset: u64, part_count: usize, offsets: &[u64]) -> Vec<u8> {
         let mut builder = FlatBufferBuilder::with_capacity(128 + offsets.len());
-        let pins = self.pins.iter().map(|(&topic, &partition)| stored::Pin::new(topic, partition));
         let fields = stored::MarkArgs {
             round: self.round,
             part_count: part_count as u16,
@@ -53,7 +57,6 @@ impl Progress {
             floor: self.floor,
             scattered: Some(builder.create_vector(&encode_offsets(&self.scattered))),
             offsets: Some(builder.create_vector(&encode_offsets(offsets))),
-            pins: Some(builder.create_vector_from_iter(pins)),
         };
         let root = stored::Mark::create(&mut builder, &fields);
         builder.finish_minimal(root);
@@ -106,7 +109,6 @@ impl Recollection {
                 round: mark.round(),
                 floor: mark.floor(),
                 scattered: decode_offsets(mark.scattered().bytes()).collect(),
-                pins: mark.pins().iter().map(|pin| (pin.topic(), pin.partition())).collect(),
             };
         }
         if mark.round() == self.progress.round && self.groups.insert(group.0) {
@@ -125,6 +127,8 @@ impl Recollection {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::collection::vec;
     use proptest::prelude::*;
 
@@ -139,7 +143,7 @@ mod tests {
             first in prop_oneof![Just(0), Just(u64::MAX - 4000)],
             attempts in vec((vec(0..4u8, 1..30), prop_oneof![Just(0), 0..16u8], 0..5u64), 1..25),
         ) {
-            let (mut marks, mut stored) = (BTreeMap::<u8, Vec<u8>>::new(), BTreeSet::new());
+            let (mut marks, mut stored) = (BTreeMap::<u8, Vec<u8>>::new(), BTreeSet::<u64>::new());
             let mut acknowledged_count = 0u64;
             for (ways, lost_groups, rewind) in attempts {
                 let mut recollection = Recollection::default();

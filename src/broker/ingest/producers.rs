@@ -102,7 +102,10 @@ impl Broker {
             let tombstones =
                 producers[&id].state.lock().await.groups.iter().map(tombstone).collect();
             // Its rounds would count from 1 again, so no old mark may outlive it.
-            self.store_bundles(tombstones).await.into_iter().collect::<Result<()>>()?;
+            let outcomes = self.store_bundles(tombstones).await;
+            outcomes
+                .into_iter()
+                .try_for_each(|outcome| outcome.map_err(|failure| failure.error))?;
             producers.remove(&id);
         }
         let refusal = BrokerError::NoRoom(

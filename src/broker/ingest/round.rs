@@ -16,7 +16,7 @@ use crate::runtime::{self, Quota};
 use crate::storage::PartitionKey;
 
 const ROUND_BYTES_MAX: usize = 4 << 20;
-const ROUND_INVOCATIONS_MAX: usize = 32_768;
+pub(super) const ROUND_INVOCATIONS_MAX: usize = 32_768;
 /// What a batch takes besides its records, in memory and in the journal.
 const BATCH_OVERHEAD_BYTES: usize = 512;
 const BYTES_PER_YIELD: usize = 1 << 20;
@@ -43,7 +43,8 @@ pub struct Invocation<'a> {
 /// Successive invocations of one stream.
 #[derive(Debug, Default)]
 pub struct Round {
-    pub(super) last_offset: Option<u64>,
+    /// Those of its first and last invocations.
+    pub(super) offsets: Option<(u64, u64)>,
     /// When the first was added, which is the timestamp of them all.
     now_ms: Option<i64>,
     /// Those of one partition are in order.
@@ -52,8 +53,6 @@ pub struct Round {
     last_batches: FxHashMap<PartitionKey, usize>,
     /// In the order of their invocations.
     pub(super) keys: Vec<KeyHash>,
-    /// The topic and partition of the latest keyless invocation.
-    pub(super) last_pin: Option<(u32, u32)>,
     size_bytes: usize,
     count: usize,
 }
@@ -84,7 +83,18 @@ impl Part {
 impl Round {
     /// The offset of the last invocation, whether it was added or dropped as a replay.
     pub fn last_offset(&self) -> Option<u64> {
-        self.last_offset
+        self.offsets.map(|(_, last)| last)
+    }
+
+    /// About the memory that it takes.
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes
+    }
+
+    /// Counts an invocation, whether it has been added or dropped.
+    pub(super) fn pass(&mut self, offset: u64) {
+        self.offsets.get_or_insert((offset, offset)).1 = offset;
+        self.count += 1;
     }
 
     /// Whether it should be stored before more is added.
@@ -126,7 +136,7 @@ impl Round {
         };
         self.batches[index].origins.push((offset, idempotency.map(|_| self.keys.len() as u32)));
         self.keys.extend(idempotency);
-        (self.size_bytes, self.count) = (self.size_bytes + record_bytes, self.count + 1);
+        self.size_bytes += record_bytes;
         Ok(())
     }
 

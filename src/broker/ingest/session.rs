@@ -1,20 +1,18 @@
 //! One stream of a producer: what it drops, where it sends the rest, and storing its rounds.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
-use super::marks::{MARKS_TOPIC, Pins, Progress};
+use super::marks::{MARKS_TOPIC, Progress};
 use super::producers::{Producer, State};
-use super::round::{Invocation, Part, Round};
+use super::round::{Invocation, Part, ROUND_INVOCATIONS_MAX, Round};
 use crate::broker::bundle::Bundle;
 use crate::broker::error::Result;
 use crate::broker::schedule::lone_record;
-use crate::broker::{Broker, BrokerError, Topic};
+use crate::broker::{Broker, BrokerError};
 use crate::record::partition_for_key;
 use crate::runtime::{self, Reservation};
 use crate::storage::LogGroup;
 
-/// In further topics, a producer's keyless records change partition when the topic grows.
-const PINS_MAX: usize = 64;
 const MARK_BYTES_PER_YIELD: usize = 128 << 10;
 
 /// Who is sending.
@@ -38,9 +36,8 @@ struct Session {
     producer: Option<(Arc<Producer>, u64)>,
     /// As it was when the stream opened. Offsets only rise, so it need not be kept up.
     earlier: Progress,
-    /// Stands in for the key of keyless records.
-    affinity: Box<[u8]>,
-    pins: Mutex<Pins>,
+    /// Chooses one partition of each topic for keyless records, so that they keep their order.
+    affinity: u32,
     /// After a round has failed, a later one would hide the gap.
     failure: OnceLock<BrokerError>,
 }
@@ -60,14 +57,11 @@ impl Broker {
             producer = Some((known, epoch));
         }
         let affinity = Some(who.id.as_bytes()).filter(|id| !id.is_empty()).or(who.affinity);
-        let catalog = self.catalog();
-        earlier.pins.retain(|topic, _| !catalog.is_deleted(*topic));
         Ok(IngestSession(Arc::new(Session {
             broker: self.clone(),
             id: who.id.into(),
             producer,
-            affinity: affinity.map_or_else(|| runtime::random().to_le_bytes().into(), Into::into),
-            pins: std::mem::take(&mut earlier.pins).into(),
+            affinity: affinity.map_or_else(|| runtime::random() as u32, crc32c::crc32c),
             earlier,
             failure: OnceLock::new(),
         })))
@@ -80,14 +74,13 @@ impl IngestSession {
     pub fn push(&self, round: &mut Round, invocation: Invocation<'_>) -> Result<()> {
         let Invocation { offset, topic, key, .. } = invocation;
         if !self.0.earlier.has(offset) {
-            let partition = match (key, round.last_pin) {
-                (Some(key), _) => partition_for_key(key, topic.partition_count),
-                (None, Some((id, partition))) if id == topic.id => partition,
-                (None, _) => round.last_pin.insert((topic.id, self.0.pin(topic))).1,
+            let partition = match key {
+                Some(key) => partition_for_key(key, topic.partition_count),
+                None => self.0.affinity % topic.original_partition_count,
             };
             round.add(invocation, partition)?;
         }
-        round.last_offset = Some(offset);
+        round.pass(offset);
         Ok(())
     }
 
@@ -114,22 +107,8 @@ impl IngestSession {
 }
 
 impl Session {
-    fn pins(&self) -> std::sync::MutexGuard<'_, Pins> {
-        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The partition of keyless records, which stays the same when the topic grows.
-    fn pin(&self, topic: &Topic) -> u32 {
-        let (mut pins, fresh) =
-            (self.pins(), partition_for_key(&self.affinity, topic.partition_count));
-        if pins.len() < PINS_MAX {
-            pins.entry(topic.id).or_insert(fresh);
-        }
-        pins.get(&topic.id).copied().unwrap_or(fresh)
-    }
-
     async fn store(&self, round: Round) -> Result<()> {
-        let Some(last_offset) = round.last_offset else { return Ok(()) };
+        let Some((first_offset, last_offset)) = round.offsets else { return Ok(()) };
         let mut state = None;
         if let Some((producer, epoch)) = &self.producer {
             let state = state.insert(producer.state.lock().await);
@@ -138,6 +117,11 @@ impl Session {
             }
             if state.progress.is_past(last_offset) {
                 return Ok(());
+            }
+            if !state.progress.make_room(first_offset, ROUND_INVOCATIONS_MAX) {
+                return Err(BrokerError::TooMuchWork(
+                    "too many of this producer's failed invocations were never sent again: resume above them",
+                ));
             }
         }
         let claim = match round.keys.is_empty() {
@@ -162,9 +146,9 @@ impl Session {
             parts.into_iter().map(|part| (part.bundle, (part.offsets, part.keys))).unzip();
         let outcomes = self.broker.store_bundles(bundles).await;
         let mut errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        if let Some(doubt) = errors.clone().find(|error| error.leaves_doubt()) {
-            state.iter_mut().for_each(|state| state.doubt = Some(doubt.clone()));
-            return Err(doubt.clone());
+        if let Some(doubt) = errors.clone().find(|failure| failure.is_in_doubt) {
+            state.iter_mut().for_each(|state| state.doubt = Some(doubt.error.clone()));
+            return Err(doubt.error.clone());
         }
         let stored = || {
             contents.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()).map(|(it, _)| it)
@@ -172,7 +156,7 @@ impl Session {
         claim
             .into_iter()
             .for_each(|claim| claim.settle(stored().flat_map(|(_, keys)| keys).copied().collect()));
-        let error = errors.next().cloned();
+        let error = errors.next().map(|failure| failure.error.clone());
         match (&mut state, &error) {
             (Some(state), None) => state.progress.complete(last_offset),
             (Some(state), Some(_)) => {
@@ -192,7 +176,6 @@ impl Session {
         }
         state.seen_at_ms = runtime::unix_time_ms();
         state.progress.round += 1;
-        state.progress.pins.clone_from(&self.pins());
         let (part_count, mut quota) = (parts.len(), runtime::Quota::new(MARK_BYTES_PER_YIELD));
         for Part { bundle, offsets, .. } in parts {
             let mark = state.progress.mark(last_offset, part_count, offsets);

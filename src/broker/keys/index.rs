@@ -22,6 +22,7 @@ pub(in crate::broker) struct Keys {
     pub(super) loaded: OnceCell<()>,
     pub(super) index: RefCell<Index>,
     pub(super) changed: Notify,
+    pub(super) trimming: std::sync::Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Keys {

@@ -61,7 +61,7 @@ impl Shard {
     }
 
     /// Fails only if this shard takes no more writes, or the broker is stopping.
-    async fn write_run(&self, broker: &Broker) -> Result<()> {
+    async fn write_run(self: &Rc<Self>, broker: &Broker) -> Result<()> {
         let extents = Extents::now(broker).await?;
         let next_id = self.keys.index.borrow().next_id();
         self.keys.wait_until(|index| !index.has_claim_before(next_id)).await;
@@ -81,15 +81,16 @@ impl Shard {
             quota.spend(1).await;
         }
 
-        if let Err(error) = async {
-            rescued?;
-            extents.delete(broker).await
-        }
-        .await
-            && self.check_writable().is_ok()
-        {
-            tracing::warn!("cannot trim the logs of idempotency keys for now: {error}");
-        }
+        // A trim waits for the cleaner, which can take minutes. A later one covers one left out.
+        let Ok(only_trim) = self.keys.trimming.clone().try_lock_owned() else { return Ok(()) };
+        let (shard, broker) = (self.clone(), broker.clone());
+        runtime::spawn(async move {
+            let trimmed = async { rescued.and(Ok(extents))?.delete(&broker).await }.await;
+            if let (Err(error), Ok(())) = (trimmed, shard.check_writable()) {
+                tracing::warn!("cannot trim the logs of idempotency keys for now: {error}");
+            }
+            drop(only_trim);
+        });
         Ok(())
     }
 
