@@ -1,6 +1,7 @@
 package com.streamflow.client.producer;
 
 import com.streamflow.client.StreamFlowException;
+import com.streamflow.client.internal.Announcer;
 import com.streamflow.client.internal.BatchBuilder;
 import com.streamflow.common.model.TopicPartition;
 import java.util.ArrayList;
@@ -22,7 +23,8 @@ final class Batch {
   }
 
   /** The future of one record. */
-  static final class Delivery extends CompletableFuture<RecordMetadata> {
+  static final class Delivery extends CompletableFuture<RecordMetadata>
+      implements Announcer.Announcement {
     final Batch batch;
     private final int index;
     private final int sizeBytes;
@@ -39,7 +41,8 @@ final class Batch {
     }
 
     /** Passes on the batch's outcome, which runs the caller's callbacks. */
-    void announce() {
+    @Override
+    public void announce() {
       if (batch.failure == null) {
         complete(metadata());
       } else {

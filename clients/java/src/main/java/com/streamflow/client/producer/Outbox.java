@@ -2,6 +2,7 @@ package com.streamflow.client.producer;
 
 import com.streamflow.client.StreamFlowException;
 import com.streamflow.client.StreamFlowException.Kind;
+import com.streamflow.client.internal.Announcer;
 import com.streamflow.client.internal.BatchBuilder;
 import com.streamflow.client.internal.Reply;
 import com.streamflow.client.internal.Request;
@@ -137,8 +138,8 @@ final class Outbox {
         && !(batch.deliveries.isEmpty() && batch.nestedDeliveries.isEmpty())) {
       report(batch.failure);
     }
-    announcer.add(batch.deliveries);
-    nestedAnnouncer.add(batch.nestedDeliveries);
+    announcer.add(batch.deliveries, Batch.DELIVERY_BYTES);
+    nestedAnnouncer.add(batch.nestedDeliveries, Batch.DELIVERY_BYTES);
     batch.records = null;
     batch.deliveries = null;
     batch.nestedDeliveries = null;

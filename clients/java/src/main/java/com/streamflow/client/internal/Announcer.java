@@ -1,7 +1,5 @@
-package com.streamflow.client.producer;
+package com.streamflow.client.internal;
 
-import com.streamflow.client.internal.Time;
-import com.streamflow.client.producer.Batch.Delivery;
 import java.util.ArrayDeque;
 import java.util.List;
 import java.util.TreeSet;
@@ -12,7 +10,12 @@ import java.util.concurrent.atomic.AtomicInteger;
  * Completes futures in order on a thread of its own, so that callbacks never run on the I/O thread.
  * If a callback blocks, a new thread takes over the futures behind it.
  */
-final class Announcer {
+public final class Announcer {
+  /** A future whose result is known. */
+  public interface Announcement {
+    void announce();
+  }
+
   /** Ticks rather than time, so that a pause of the whole JVM does not look like a block. */
   private static final int STUCK_TICKS_MAX = 25;
 
@@ -20,7 +23,7 @@ final class Announcer {
 
   private record Job(
       long number,
-      List<Delivery> deliveries,
+      List<? extends Announcement> deliveries,
       long bytes,
       AtomicInteger taken,
       AtomicInteger finished) {}
@@ -61,19 +64,19 @@ final class Announcer {
   private int stuckTicks;
 
   /** {@code onRoom} is called, with no lock held, when the backlog has shrunk. */
-  Announcer(Runnable onRoom) {
+  public Announcer(Runnable onRoom) {
     this.onRoom = onRoom;
   }
 
-  static boolean isInCallback() {
+  public static boolean isInCallback() {
     return Thread.currentThread() instanceof Worker;
   }
 
-  synchronized void add(List<Delivery> deliveries) {
+  public synchronized void add(List<? extends Announcement> deliveries, int bytesEach) {
     if (deliveries.isEmpty()) {
       return;
     }
-    long bytes = (long) deliveries.size() * Batch.DELIVERY_BYTES;
+    long bytes = (long) deliveries.size() * bytesEach;
     unfinished.add(++jobCount);
     jobs.add(new Job(jobCount, deliveries, bytes, new AtomicInteger(), new AtomicInteger()));
     backlogBytes += bytes;
@@ -128,15 +131,15 @@ final class Announcer {
   }
 
   /** The memory of the futures whose callbacks have not all run. */
-  long backlogBytes() {
+  public long backlogBytes() {
     return backlogBytes;
   }
 
-  synchronized boolean needsTicks() {
+  public synchronized boolean needsTicks() {
     return waitingJob() != null;
   }
 
-  synchronized void handleTick() {
+  public synchronized void handleTick() {
     Job job = waitingJob();
     long progress = job == null ? 0 : (job.number << 32) + job.taken.get();
     stuckTicks = job != null && progress == lastProgress ? stuckTicks + 1 : 0;
@@ -148,7 +151,7 @@ final class Announcer {
   }
 
   /** Waits until the callbacks of all futures so far have returned, or until the deadline. */
-  synchronized void awaitCallbacks(long deadlineNanos) throws InterruptedException {
+  public synchronized void awaitCallbacks(long deadlineNanos) throws InterruptedException {
     long last = jobCount;
     while (unfinished.floor(last) != null && Time.nowNanos() < deadlineNanos) {
       TimeUnit.NANOSECONDS.timedWait(this, deadlineNanos - Time.nowNanos());
@@ -156,7 +159,7 @@ final class Announcer {
   }
 
   /** Lets the thread end once it has nothing to do. */
-  synchronized void stop() {
+  public synchronized void stop() {
     isStopped = true;
     notifyAll();
   }
