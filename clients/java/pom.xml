@@ -10,6 +10,8 @@
   <properties>
     <maven.compiler.release>17</maven.compiler.release>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
+    <grpc.version>1.85.1</grpc.version>
+    <protobuf.version>4.36.2</protobuf.version>
   </properties>
 
   <dependencies>
@@ -29,6 +31,16 @@
       <version>1.1.10.7</version>
     </dependency>
     <dependency>
+      <groupId>io.grpc</groupId>
+      <artifactId>grpc-netty-shaded</artifactId>
+      <version>${grpc.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>com.google.protobuf</groupId>
+      <artifactId>protobuf-java</artifactId>
+      <version>${protobuf.version}</version>
+    </dependency>
+    <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-clients</artifactId>
       <version>4.4.0</version>
@@ -45,6 +57,27 @@
   <build>
     <plugins>
       <plugin>
+        <groupId>io.github.ascopes</groupId>
+        <artifactId>protobuf-maven-plugin</artifactId>
+        <version>3.10.3</version>
+        <configuration>
+          <protocVersion>${protobuf.version}</protocVersion>
+          <sourceDirectories>
+            <sourceDirectory>${project.basedir}/../../proto</sourceDirectory>
+          </sourceDirectories>
+          <includes>
+            <include>ingestion.proto</include>
+          </includes>
+        </configuration>
+        <executions>
+          <execution>
+            <goals>
+              <goal>generate</goal>
+            </goals>
+          </execution>
+        </executions>
+      </plugin>
+      <plugin>
         <artifactId>maven-compiler-plugin</artifactId>
         <version>3.13.0</version>
         <configuration>
@@ -52,6 +85,7 @@
             <arg>-Xlint:all</arg>
             <arg>-Werror</arg>
             <arg>-Xdoclint:all,-missing</arg>
+            <arg>-Xdoclint/package:-com.streamflow.ingest.proto</arg>
           </compilerArgs>
         </configuration>
       </plugin>

@@ -27,7 +27,7 @@ final class Broker implements BeforeEachCallback, AfterEachCallback {
   static final String HOST = "127.0.0.1";
 
   int port;
-  private String http;
+  private String http = HOST + ":0";
   private Path dataDir;
   private Process process;
 
@@ -59,18 +59,22 @@ final class Broker implements BeforeEachCallback, AfterEachCallback {
     return builder.redirectError(ProcessBuilder.Redirect.appendTo(new File("target/broker.log")));
   }
 
-  /** Uses the same port each time after the first. */
+  /** Uses the same ports each time after the first. */
   void start() throws IOException {
     process =
         command(
-                "serve --cores 1 --data-dir %s --listen %s:%s --http %s:0"
-                    .formatted(dataDir, HOST, port, HOST))
+                "serve --cores 1 --data-dir %s --listen %s:%s --http %s"
+                    .formatted(dataDir, HOST, port, http))
             .start();
     String line = String.valueOf(process.inputReader().readLine());
     var ready = Pattern.compile("listening on \\S+:(\\d+), http on (\\S+)").matcher(line);
     assertTrue(ready.find(), "the broker did not start, see target/broker.log: " + line);
     port = Integer.parseInt(ready.group(1));
     http = ready.group(2);
+  }
+
+  String url() {
+    return "http://" + http;
   }
 
   /** SIGKILL. */

@@ -1,5 +1,7 @@
 package com.streamflow.client.bench;
 
+import static java.nio.charset.StandardCharsets.UTF_8;
+
 import com.streamflow.client.consumer.StreamFlowConsumer;
 import com.streamflow.client.producer.ProducerRecord;
 import com.streamflow.client.producer.StreamFlowProducer;
@@ -15,6 +17,7 @@ import java.util.concurrent.FutureTask;
 @SuppressWarnings("try")
 public final class Benchmark {
   private static final String VALUE = "x".repeat(100);
+  private static final String INGESTED_VALUE = "x".repeat(200);
 
   /** What a broker gives a topic that it creates by itself. */
   private static final int PARTITIONS = 3;
@@ -31,10 +34,16 @@ public final class Benchmark {
     this.consumer = consumer;
   }
 
-  /** Takes the broker's host and port, and the number of records. */
+  /**
+   * Takes the broker's host and port, the number of records and, to measure ingestion instead, its
+   * HTTP URL.
+   */
   public static void main(String[] args) throws Exception {
-    if (args.length != 3 || !args[1].matches("\\d{1,5}") || !args[2].matches("[1-9]\\d{0,11}")) {
-      System.err.println("usage: Benchmark HOST PORT RECORDS");
+    if (args.length < 3
+        || args.length > 4
+        || !args[1].matches("\\d{1,5}")
+        || !args[2].matches("[1-9]\\d{0,11}")) {
+      System.err.println("usage: Benchmark HOST PORT RECORDS [INGESTION_URL]");
       System.exit(2);
     }
     int port = Integer.parseInt(args[1]);
@@ -44,9 +53,13 @@ public final class Benchmark {
       producer.connect();
       consumer.connect();
       Benchmark benchmark = new Benchmark(producer, consumer);
+      if (args.length == 4) {
+        benchmark.ingest(args[3], count);
+        return;
+      }
       System.out.println("topic " + benchmark.topic + ", records of " + VALUE.length() + " B");
       System.out.printf("producer: %,.0f records/s%n", count / benchmark.produce(count));
-      System.out.printf("consumer: %,.0f records/s%n", count / benchmark.consume(count));
+      System.out.printf("consumer: %,.0f records/s%n", count / benchmark.consume(count, VALUE));
       long[] nanos = benchmark.ping();
       System.out.printf(
           "send to waiting consumer: median %.3f ms, p99 %.3f ms%n",
@@ -64,15 +77,22 @@ public final class Benchmark {
     return (System.nanoTime() - start) / 1e9;
   }
 
+  private void ingest(String url, long count) throws Exception {
+    System.out.println("topic " + topic + ", records of " + INGESTED_VALUE.length() + " B");
+    double seconds = Ingestion.run(url, topic, INGESTED_VALUE.getBytes(UTF_8), count);
+    System.out.printf("exactly-once ingestion: %,.0f records/s%n", count / seconds);
+    System.out.printf("consumer: %,.0f records/s%n", count / consume(count, INGESTED_VALUE));
+  }
+
   /** Seconds until the last value has been compared with what was sent. */
-  private double consume(long count) throws Exception {
+  private double consume(long count, String value) throws Exception {
     long start = System.nanoTime();
     for (int partition = 0; partition < PARTITIONS; partition++) {
       consumer.subscribe(topic, partition);
     }
     for (long received = 0; received < count; ) {
       for (Message message : next()) {
-        if (!VALUE.equals(message.getValue()) || ++received > count) {
+        if (!value.equals(message.getValue()) || ++received > count) {
           throw new IllegalStateException("the " + message + " was not sent");
         }
       }

@@ -1,0 +1,5 @@
+/**
+ * Producers for the gRPC ingestion service. Start with {@link
+ * com.streamflow.ingest.IntegrationClient}.
+ */
+package com.streamflow.ingest;
