@@ -40,6 +40,11 @@ impl Inbox {
             }
             self.reader.take().into_iter().for_each(Waker::wake);
         }
+        if bytes.len() > before {
+            // `h2` holds back small window updates, and thinks again only at the next release.
+            // Without this, a client could be left just short of finishing a message.
+            self.release(0);
+        }
         bytes.len() - before
     }
 
@@ -66,8 +71,12 @@ impl Inbox {
 
     /// Removes `count` bytes, for which memory must be reserved, and lets the client send as many.
     pub(super) fn take(&self, count: usize) -> BytesMut {
+        self.release(count);
+        self.bytes.borrow_mut().split_to(count)
+    }
+
+    fn release(&self, count: usize) {
         // It fails only for more than has arrived.
         let _ = self.stream.borrow_mut().flow_control().release_capacity(count);
-        self.bytes.borrow_mut().split_to(count)
     }
 }
