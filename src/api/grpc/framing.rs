@@ -1,10 +1,8 @@
 //! Messages in a call's bytes: each has a flag for compression and a length before it.
 
-use bytes::{BufMut, Bytes};
-
 use super::status::{Code, Status};
-
-pub(super) const PREFIX_BYTES: usize = 5;
+use crate::wire::grpc::prefix;
+pub(super) use crate::wire::grpc::{PREFIX_BYTES, encode, put_prefix};
 
 /// What some bytes begin with. Sizes include the prefixes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,31 +49,11 @@ impl Front {
     }
 }
 
-#[inline]
-fn prefix(bytes: &[u8]) -> Option<(u8, usize)> {
-    let &[flag, length @ ..] = bytes.first_chunk::<PREFIX_BYTES>()?;
-    Some((flag, u32::from_be_bytes(length) as usize))
-}
-
 /// Takes one whole message off the front of `bytes`, and returns it without its prefix.
 #[inline]
 pub(super) fn take<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let (_, length) = prefix(bytes)?;
     Some(&bytes.split_off(..PREFIX_BYTES + length)?[PREFIX_BYTES..])
-}
-
-/// The prefix of a plain message of `length` bytes.
-pub(super) fn put_prefix(mut out: impl BufMut, length: usize) {
-    out.put_u8(0);
-    out.put_u32(length as u32);
-}
-
-pub(super) fn encode(message: &impl prost::Message) -> Bytes {
-    let length = message.encoded_len();
-    let mut out = Vec::with_capacity(PREFIX_BYTES + length);
-    put_prefix(&mut out, length);
-    message.encode(&mut out).expect("a vector grows as needed");
-    out.into()
 }
 
 #[cfg(test)]

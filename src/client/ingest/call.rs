@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::Error;
 use crate::proto::ingestion::IngestionResponse;
-use crate::wire::grpc::Prefix;
+use crate::wire::grpc::{PREFIX_BYTES, prefix};
 
 const PATH: &str = "/dev.restate.ingress.ingestion.v1.IngestionSvc/Ingest";
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -137,14 +137,14 @@ impl Call {
 }
 
 fn take_response(unread: &mut BytesMut) -> Result<Option<IngestionResponse>, Error> {
-    let Some(Prefix { flag, message_bytes }) = Prefix::peek(unread) else { return Ok(None) };
+    let Some((flag, message_bytes)) = prefix(unread) else { return Ok(None) };
     if flag != 0 || message_bytes > RESPONSE_BYTES_MAX {
         return Err(Error::Protocol("a message is compressed or above 1 MiB".to_owned()));
     }
-    if unread.len() < Prefix::BYTES + message_bytes {
+    if unread.len() < PREFIX_BYTES + message_bytes {
         return Ok(None);
     }
-    unread.advance(Prefix::BYTES);
+    unread.advance(PREFIX_BYTES);
     let response = IngestionResponse::decode(unread.split_to(message_bytes));
     response.map(Some).map_err(|cause| Error::Protocol(cause.to_string()))
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
@@ -82,8 +82,6 @@ pub(super) async fn spawn(
     start: IngestionStart,
     limits: Limits,
 ) -> Result<Arc<Shared>, Error> {
-    let mut encoded = BytesMut::new();
-    grpc::put_message(&mut encoded, &IngestionRequest { payload: Some(Payload::Start(start)) });
     let shared = Arc::new(Shared {
         state: Mutex::new(State { pipeline: Pipeline::new(limits), closed: false }),
         work: Notify::new(),
@@ -93,7 +91,7 @@ pub(super) async fn spawn(
     let driver = Driver {
         shared: shared.clone(),
         endpoint,
-        start: encoded.freeze(),
+        start: grpc::encode(&IngestionRequest { payload: Some(Payload::Start(start)) }),
         affinity: random_id(),
         started_at: Instant::now(),
     };

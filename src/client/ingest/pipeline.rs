@@ -150,7 +150,7 @@ impl Pipeline {
         self.check_ready()?;
 
         // The request's tag and length take no more than a prefix does.
-        let bytes_max = cost_bytes + 2 * grpc::Prefix::BYTES;
+        let bytes_max = cost_bytes + 2 * grpc::PREFIX_BYTES;
         if self.tail.capacity() - self.tail.len() < bytes_max {
             self.seal_tail();
             self.tail = BytesMut::with_capacity(bytes_max.max(PIECE_BYTES));

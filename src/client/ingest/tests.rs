@@ -15,7 +15,7 @@ use crate::proto::ingestion::{
     self, IngestionInvocation, IngestionRequest, IngestionResponse, WindowUpdate,
 };
 use crate::testing::seeded;
-use crate::wire::grpc::Prefix;
+use crate::wire::grpc::{PREFIX_BYTES, prefix};
 
 const LIMITS: Limits = Limits { buffer_bytes_max: 200_000, retry_timeout: seconds(120) };
 
@@ -96,9 +96,9 @@ impl World {
 
     fn write(&mut self) {
         let mut bytes = self.pipeline.poll_write().unwrap_or_default();
-        while let Some(prefix) = Prefix::peek(&bytes) {
-            bytes.advance(Prefix::BYTES);
-            let request = IngestionRequest::decode(bytes.split_to(prefix.message_bytes)).unwrap();
+        while let Some((_, length)) = prefix(&bytes) {
+            bytes.advance(PREFIX_BYTES);
+            let request = IngestionRequest::decode(bytes.split_to(length)).unwrap();
             let Some(Payload::Invocation(invocation)) = request.payload else { panic!() };
             assert!(self.credit_bytes > 0, "the window is overdrawn");
             self.credit_bytes -= invocation.encoded_len() as i64;
