@@ -146,6 +146,21 @@ fn a_timed_run_prints_progress_and_tables() {
 }
 
 #[test]
+fn ingestion_is_measured_and_verified() {
+    for flags in ["", "--keyed --idempotent"] {
+        let results = results(&format!("ingest --records-max 5001 {flags}"));
+        let figures = medians(&results, "ingest", "broker");
+        assert_eq!(
+            (&figures["records"], &figures["verified_records"]),
+            (&5001.0.into(), &5001.0.into())
+        );
+        assert!(
+            figures["ack_p99_us"].is_f64() && figures["cpu_seconds_per_million_records"].is_f64()
+        );
+    }
+}
+
+#[test]
 fn a_run_that_cannot_work_says_why() {
     for (flags, cause) in [
         ("bulk --record-bytes 3", "--record-bytes"),
@@ -153,6 +168,8 @@ fn a_run_that_cannot_work_says_why() {
         ("bulk --address 127.0.0.1:0", "--http"),
         ("bulk --against ceiling --before-writing false", "`false` failed"),
         ("bulk --against broker --protocol kafka --topic-config no.such=1", "no.such"),
+        ("bulk --keyed", "`ingest` alone"),
+        ("ingest --rate 5", "does not take --rate"),
         ("bulk --dir missing", "missing"),
         ("bulk --against broker -- --no-such-flag", "did not start"),
         ("bulk --against broker --topic-config no.such.setting=1", "no.such.setting"),

@@ -17,7 +17,7 @@ const FETCH_BYTES_MAX: u64 = 64 << 20;
 /// Measures a broker under load, beside the most that the machine can do.
 #[derive(Clone, Debug, clap::Args)]
 pub struct BenchArgs {
-    /// What to run [default: all six]
+    /// What to run [default: all but ingest]
     #[arg(value_name = "WORKLOAD")]
     pub(super) workloads: Vec<Workload>,
     /// Who takes the load [default: both, or the broker alone with --address]
@@ -79,7 +79,7 @@ pub struct BenchArgs {
     /// Groups that each commit an offset once a second. Several counts, such as 0,10000, are compared
     #[arg(long, help_heading = "Load", value_delimiter = ',', default_value = "0", value_name = "N", value_parser = value_parser!(u32).range(0..=1_000_000))]
     pub(super) committing_groups: Vec<u32>,
-    /// Give each batch a producer id and a sequence
+    /// Give each batch a producer id and a sequence. For `ingest`, give each record an idempotency key
     #[arg(long, help_heading = "Load")]
     pub(super) idempotent: bool,
     /// The most that one fetch asks for
@@ -94,6 +94,22 @@ pub struct BenchArgs {
     /// The workload that goes on while `replay` reads
     #[arg(long, help_heading = "Load", default_value = "latency", value_name = "WORKLOAD")]
     pub(super) during: Background,
+
+    /// Give each record one of 10,000 keys
+    #[arg(long, help_heading = "Ingestion")]
+    pub(super) keyed: bool,
+    /// Send to this service's handler `ingest`, with gRPC at --address. No topic is made or read back
+    #[arg(
+        long,
+        help_heading = "Ingestion",
+        value_name = "NAME",
+        requires = "address",
+        conflicts_with = "http"
+    )]
+    pub(super) service: Option<String>,
+    /// Schedule each invocation of that service this far ahead
+    #[arg(long, help_heading = "Ingestion", value_name = "TIME", requires = "service", value_parser = humantime::parse_duration)]
+    pub(super) delay: Option<Duration>,
 
     /// Where to make data directories. Each is deleted after its run
     #[arg(long, help_heading = "Broker", default_value = ".", value_name = "DIR")]
@@ -137,8 +153,12 @@ impl BenchArgs {
     /// What one round measures, in order.
     pub(super) fn cases(&self) -> anyhow::Result<Vec<Case>> {
         ensure!(!self.duration.is_zero(), "--duration must be above zero");
+        self.check_ingestion()?;
         ensure!(
-            self.address.is_none() || self.http.is_some() || self.protocol == Dialect::Kafka,
+            self.address.is_none()
+                || self.http.is_some()
+                || self.service.is_some()
+                || self.protocol == Dialect::Kafka,
             "--address needs --http, or --protocol kafka"
         );
         for bytes in [self.fetch_bytes, self.partition_fetch_bytes] {
@@ -149,12 +169,13 @@ impl BenchArgs {
             None => given_or(&self.against, Contestant::value_variants()),
         };
         let mut cases = Vec::new();
-        for &workload in given_or(&self.workloads, Workload::value_variants()) {
+        for &workload in given_or(&self.workloads, &Workload::USUAL) {
             let shape = self.shape(workload)?;
             for &partitions in given_or(&self.partitions, &[shape.partitions]) {
                 for &server in contestants {
                     let group_counts = match server {
-                        Contestant::Ceiling => &[0][..],
+                        Contestant::Ceiling if workload == Workload::Ingest => &[][..],
+                        Contestant::Ceiling => &[0],
                         Contestant::Broker => &self.committing_groups,
                     };
                     cases.extend(group_counts.iter().map(|&committing_groups| {
@@ -165,6 +186,32 @@ impl BenchArgs {
             }
         }
         Ok(cases)
+    }
+
+    /// Refuses the options that only `ingest` takes without it, and those that it cannot follow.
+    fn check_ingestion(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.workloads == [Workload::Ingest] || !self.keyed && self.service.is_none(),
+            "--keyed and --service are for `ingest` alone"
+        );
+        let unsupported = [
+            ("--against ceiling", self.against == [Contestant::Ceiling]),
+            ("--batch-records", self.batch_records.is_some()),
+            ("--request-batches", self.request_batches.is_some()),
+            ("--in-flight", self.in_flight != 1),
+            ("--consumers", self.consumers.is_some()),
+            ("--rate", self.rate.is_some()),
+            ("--committing-groups", self.committing_groups != [0]),
+            ("--progress", self.progress.is_some()),
+            ("retention", self.has_retention()),
+        ];
+        for (option, is_given) in unsupported {
+            ensure!(
+                !is_given || !self.workloads.contains(&Workload::Ingest),
+                "`ingest` does not take {option}"
+            );
+        }
+        Ok(())
     }
 
     /// The workload's own shape, with the options laid over it.
@@ -188,6 +235,7 @@ impl BenchArgs {
             producers: self.producers.unwrap_or(base.producers),
             in_flight: self.in_flight,
             idempotent: self.idempotent,
+            keyed: self.keyed || base.keyed,
             ..base
         };
         if workload != Workload::Replay {

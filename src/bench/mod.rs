@@ -9,6 +9,7 @@ mod committers;
 mod consumers;
 mod figures;
 mod generator;
+mod ingest;
 mod ledger;
 mod outbox;
 mod probes;

@@ -63,7 +63,7 @@ impl Drop for Owned {
 pub(super) struct Server {
     pub(super) address: String,
     /// The ceiling has none, and needs no topics.
-    http: Option<String>,
+    pub(super) http: Option<String>,
     dialect: Dialect,
     pid: Option<i32>,
     owned: Option<Owned>,

@@ -9,8 +9,9 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::committers::Groups;
 use super::consumers::Reading;
-use super::figures::{Figures, Flow};
+use super::figures::{Figures, Flow, Outcome};
 use super::generator::{Generator, Plan, Target};
+use super::ingest::Ingestion;
 use super::process::{Cores, Usage, disk_use_bytes, run_shell};
 use super::producers::{Limit, Stream};
 use super::protocol::FetchLimits;
@@ -48,6 +49,7 @@ impl<'a> Bench<'a> {
         let figures = match (case.workload, case.server) {
             (Workload::Replay, Contestant::Ceiling) => return self.probe_reads(case, report),
             (Workload::Replay, Contestant::Broker) => return self.replay(case, report),
+            (Workload::Ingest, _) => self.ingest(case.shape)?,
             (_, Contestant::Ceiling) => {
                 let server = Server::ceiling(self.args, self.cores.server)?;
                 self.write(
@@ -92,6 +94,30 @@ impl<'a> Bench<'a> {
         let figures = self.run(server, plan, record_bytes, self.args.settle)?;
         if retention {
             server.lift_retention(&stream.topic)?;
+        }
+        Ok(figures)
+    }
+
+    fn ingest(&self, shape: Shape) -> anyhow::Result<Figures> {
+        let args = self.args;
+        let mut server = Server::broker(args, self.cores.server)?;
+        let stream = Stream::new(shape);
+        let (address, service) = match &args.service {
+            Some(service) => (&server.address, service),
+            None => {
+                server.create_topic(&stream, &args.topic_config)?;
+                (server.http.as_ref().context("`ingest` needs --http or --service")?, &stream.topic)
+            }
+        };
+        let limit = self.limit(&server, &stream, false)?;
+        args.before_writing.as_deref().map(run_shell).transpose()?;
+        let mut load = Ingestion::connect(address, service, shape, args.delay, &self.interrupted)?;
+        load.run(Limit { duration: args.warmup, batches: limit.batches / 5 })?;
+
+        let mut figures =
+            self.metered(&server, shape.record_bytes, args.settle, || load.run(limit))?;
+        if args.service.is_none() {
+            figures.extend(load.verify(&server.address, service).context("verification failed")?);
         }
         Ok(figures)
     }
@@ -170,7 +196,6 @@ impl<'a> Bench<'a> {
         Ok(())
     }
 
-    /// The timed window. What the server uses until it has been quiet for `settle` counts too.
     fn run<'b>(
         &'b self,
         server: &'b Server,
@@ -187,8 +212,19 @@ impl<'a> Bench<'a> {
             }
             Ok(())
         };
+        self.metered(server, record_bytes, settle, || generator.run(&mut watch))
+    }
+
+    /// The timed window. What the server uses until it has been quiet for `settle` counts too.
+    fn metered(
+        &self,
+        server: &Server,
+        record_bytes: usize,
+        settle: Duration,
+        load: impl FnOnce() -> anyhow::Result<Outcome>,
+    ) -> anyhow::Result<Figures> {
         let (server_before, load_before) = (server.usage()?, Usage::of_load()?);
-        let outcome = generator.run(&mut watch)?;
+        let outcome = load()?;
         self.await_quiet(server, settle)?;
         let used = server.usage()?.zip(server_before).map(|(after, before)| after.since(before));
         Ok(outcome.figures(record_bytes, used, Usage::of_load()?.since(load_before)))

@@ -18,6 +18,8 @@ pub(super) enum Workload {
     Fanout,
     /// One partition, then all, read from the start with cold caches while writes go on
     Replay,
+    /// 200 B records from 4 exactly-once producers over gRPC, 16 partitions. Runs only when named
+    Ingest,
 }
 
 /// The workloads that can write what a replay reads.
@@ -101,7 +103,13 @@ const LATENCY: Shape = Shape {
     ..BULK
 };
 
+const INGEST: Shape = Shape { record_bytes: 200, batch_records: 1, ..BULK };
+
 impl Workload {
+    /// Those that run when none is named.
+    pub(super) const USUAL: [Self; 6] =
+        [Self::Bulk, Self::Wide, Self::Chatty, Self::Latency, Self::Fanout, Self::Replay];
+
     /// The load that it writes with. For a replay, that is the one that fills the topic.
     pub(super) fn shape(self, fill: Fill) -> Shape {
         match (self, fill) {
@@ -110,6 +118,7 @@ impl Workload {
             (Self::Chatty, _) => CHATTY,
             (Self::Latency, _) => LATENCY,
             (Self::Fanout, _) => Shape { tails: 3, ..BULK },
+            (Self::Ingest, _) => INGEST,
         }
     }
 }
