@@ -12,7 +12,7 @@ from pathlib import Path
 
 from . import chart, kafka_tools, machine, report, streamflow
 from .contestant import WORKLOADS, Contestant, Setup
-from .peers import kafka, nats
+from .peers import kafka, nats, restate
 from .results import Results
 
 ONLY_ON_REQUEST = ("streamflow-native",)
@@ -35,7 +35,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Contestant]]:
     if min(args.rounds, args.mebibytes_max) < 1 or args.duration < 0.01:
         parser.error("--rounds and --mebibytes-max must be at least 1, and --duration 0.01")
 
-    everyone = [*streamflow.contestants(), *kafka.contestants(), *nats.contestants()]
+    everyone = [c for module in (streamflow, kafka, nats, restate) for c in module.contestants()]
     known = {c.name: c for c in (kafka_tools.contestants() if args.kafka_tools else everyone)}
     names = [name for name in known if name not in ONLY_ON_REQUEST]
     names = args.contestants.split(",") if args.contestants else names
@@ -44,7 +44,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Contestant]]:
     for given, choices in (names, list(known)), (args.workloads, offered):
         if unknown := [name for name in given if name not in choices]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(choices)}")
-    return args, [known[name] for name in dict.fromkeys(names)]
+    chosen = [known[name] for name in dict.fromkeys(names)]
+    return args, [c for c in chosen if any(map(c.supports, args.workloads))]
 
 
 def race(workload: str, contestants: list[Contestant], rounds: int, results: Results) -> None:

@@ -26,7 +26,7 @@ def panels(row: str) -> list[tuple[str, str, int]]:
     """Each has a title, the name of a figure, and what to divide it by."""
     if row == "latency":
         speed = ("p99 until delivered, ms (less is better)", "delivery_p99_us", 1000)
-    elif row.startswith(("wide", "chatty")):
+    elif row.startswith(("wide", "chatty", "ingest")):
         speed = ("records/s", "records_per_second", 1)
     else:
         cost = ("CPU seconds for a GB (less is better)", "cpu_seconds_per_gigabyte", 1)

@@ -9,13 +9,20 @@ from typing import Any
 
 from . import machine
 
-WORKLOADS = ("bulk", "wide", "chatty", "latency", "fanout", "replay")
+BROKER_WORKLOADS = ("bulk", "wide", "chatty", "latency", "fanout", "replay")
+WORKLOADS = (*BROKER_WORKLOADS, "ingest")
+# The rows of `ingest`, each with its options.
+INGEST_ROWS = {
+    "ingest": (),
+    "ingest-keyed": ("--keyed",),
+    "ingest-idempotent": ("--idempotent",),
+}
 # Far above what one core takes in small records, and so a bound for the file that primes memory.
 SMALL_RECORD_BYTES_PER_SECOND_MAX = 150_000_000
 
 # Numbers, under the names that `streamflow bench --json` gives them.
 Figures = dict[str, float]
-# The figures of one run, by row of the report. Only `replay` has more than one.
+# The figures of one run, by row of the report. Only `replay` and `ingest` have more than one.
 Rows = dict[str, Figures]
 
 
@@ -74,7 +81,7 @@ class Contestant(ABC):
     is_peer: bool = True
 
     def supports(self, workload: str) -> bool:
-        return workload in WORKLOADS
+        return workload in BROKER_WORKLOADS
 
     @abstractmethod
     def install(self, setup: Setup) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import machine
-from .contestant import Contestant, Rows, Setup
+from .contestant import INGEST_ROWS, Contestant, Rows, Setup
 
 
 def build() -> Path:
@@ -20,6 +20,9 @@ class Own(Contestant):
     against: str = "broker"
     protocol: str = "kafka"
 
+    def supports(self, workload: str) -> bool:
+        return self.name == "streamflow" if workload == "ingest" else super().supports(workload)
+
     def install(self, setup: Setup) -> None:
         self.setup = setup
 
@@ -27,6 +30,8 @@ class Own(Contestant):
         """Neither has anything to warm up or to tune."""
 
     def measure(self, workload: str) -> Rows:
+        if workload == "ingest":
+            return {r: self.setup.measure(workload, *o)[workload] for r, o in INGEST_ROWS.items()}
         options = f"--against={self.against}", f"--protocol={self.protocol}"
         rows = self.setup.measure(workload, *options)
         if "replay" in rows:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .contestant import Contestant
+from .contestant import INGEST_ROWS, Contestant
 from .results import Results
 
 # What is enough where a target lies beyond the ceiling.
 CEILING_SHARE = 0.8
+INGESTED_RECORDS_PER_CPU_SECOND = 500_000
 
 
 class Target(NamedTuple):
@@ -78,11 +79,19 @@ TARGETS = (
         lambda peer: peer.name.startswith("kafka"),
         has_ceiling=False,
     ),
+    Target(
+        "Exactly-once ingestion, against Restate",
+        tuple(INGEST_ROWS),
+        "records_per_second",
+        False,
+        5,
+        is_durable,
+    ),
 )
 
 
 def verdicts(results: Results) -> Iterator[Verdict]:
-    """One for each target that StreamFlow and a rival were measured for."""
+    """One for each target that StreamFlow and its rival, if it has one, were measured for."""
     for target in TARGETS:
         for row in target.rows:
             medians = results.medians(row, target.figure)
@@ -98,3 +107,8 @@ def verdicts(results: Results) -> Iterator[Verdict]:
                 if wanted > ceiling:
                     wanted = CEILING_SHARE * ceiling
             yield Verdict(target.title, row, rival, ratio, wanted, ceiling, ratio >= wanted)
+    for row in INGEST_ROWS:
+        if cost := results.medians(row, "cpu_seconds_per_million_records").get("streamflow"):
+            title = f"Records for each CPU second, against {INGESTED_RECORDS_PER_CPU_SECOND:,}"
+            ratio = 1e6 / cost / INGESTED_RECORDS_PER_CPU_SECOND
+            yield Verdict(title, row, "-", ratio, 1, None, ratio >= 1)

@@ -3,14 +3,16 @@ import unittest
 from xml.etree import ElementTree
 
 from . import chart, report, streamflow
-from .peers import kafka, nats
+from .peers import kafka, nats, restate
 from .results import Results
 from .targets import verdicts
 
 
 def measured(row, figure, rounds_by_name):
     results = Results()
-    for contestant in [*streamflow.contestants(), *kafka.contestants(), *nats.contestants()]:
+    for contestant in [
+        c for module in (streamflow, kafka, nats, restate) for c in module.contestants()
+    ]:
         for value in rounds_by_name.get(contestant.name, []):
             results.add(contestant, {row: {"megabytes_per_second": 1, figure: value}})
     return results
@@ -32,6 +34,14 @@ class Targets(unittest.TestCase):
         costs = {"streamflow": [1], "kafka": [8], "nats": [2], "nats-sync": [0.5]}
         (verdict,) = verdicts(measured("bulk", "cpu_seconds_per_million_records", costs))
         self.assertEqual((verdict.rival, verdict.ratio, verdict.is_met), ("nats", 2, True))
+
+    def test_ingestion_is_held_against_restate_and_a_fixed_cost(self):
+        speeds = {"streamflow": [60], "restate": [10]}
+        (verdict,) = verdicts(measured("ingest-keyed", "records_per_second", speeds))
+        self.assertEqual((verdict.rival, verdict.ratio, verdict.is_met), ("restate", 6, True))
+        costs = {"streamflow": [4]}
+        (verdict,) = verdicts(measured("ingest", "cpu_seconds_per_million_records", costs))
+        self.assertEqual((verdict.ratio, verdict.is_met), (0.5, False))
 
     def test_every_format_shows_the_figures(self):
         results = measured("wide", "records_per_second", {"streamflow": [12345], "nats": [7]})
