@@ -3,5 +3,6 @@
 mod client;
 #[path = "../common/mod.rs"]
 mod common;
+mod floods;
 mod ingestion;
 mod layer;

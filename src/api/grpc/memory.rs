@@ -3,11 +3,15 @@
 //! Bytes that a client may send unasked are covered by its [windows](super::windows). They leave a
 //! window only against a reservation from the core's [`RequestMemory`].
 
+use std::time::Duration;
+
 use crate::api::connection::write_cost_bytes;
 use crate::broker::{Broker, RequestMemory};
-use crate::runtime::{Budget, Reservation};
+use crate::runtime::{self, Budget, Reservation};
 
 const WINDOWS_PERCENT: usize = 8;
+/// A message that has waited this long for its turn is probably in a crowd of stalled ones.
+const TURN_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Memory {
     broker: Broker,
@@ -16,6 +20,8 @@ pub(super) struct Memory {
     pub(super) windows: Budget,
     /// The turn to receive a large message when there is no memory to spare.
     receiving: Budget,
+    /// Lets overdue messages queue for that turn one at a time, so that a new one is not behind all.
+    overdue: Budget,
     /// The turn to expand a message, whose size is known only afterwards.
     pub(super) expanding: Budget,
 }
@@ -23,7 +29,8 @@ pub(super) struct Memory {
 impl Memory {
     pub(super) fn new(broker: Broker, shard: usize) -> Self {
         let windows = Budget::new(broker.settings().shard_bytes / 100 * WINDOWS_PERCENT);
-        Self { broker, shard, windows, receiving: Budget::new(1), expanding: Budget::new(1) }
+        let [receiving, overdue, expanding] = [1; 3].map(Budget::new);
+        Self { broker, shard, windows, receiving, overdue, expanding }
     }
 
     pub(super) fn requests(&self) -> &RequestMemory {
@@ -53,7 +60,14 @@ impl Memory {
         if let Some(reservation) = budget.try_reserve_spare(write_cost_bytes(size_bytes)) {
             return (reservation, None);
         }
-        let turn = self.receiving.reserve(1).await;
+        let overdue_at = runtime::now() + TURN_PATIENCE;
+        let turn = match runtime::timeout_at(overdue_at, self.receiving.reserve(1)).await {
+            Some(turn) => turn,
+            None => {
+                let _first_overdue = self.overdue.reserve(1).await;
+                self.receiving.reserve(1).await
+            }
+        };
         (self.reserve(size_bytes).await, Some(turn))
     }
 }
