@@ -19,6 +19,8 @@ const ROUND_BYTES_MAX: usize = 4 << 20;
 pub(super) const ROUND_INVOCATIONS_MAX: usize = 32_768;
 /// What a batch takes besides its records, in memory and in the journal.
 const BATCH_OVERHEAD_BYTES: usize = 512;
+/// What is noted of each record: its offset and its idempotency key.
+const ORIGIN_BYTES: usize = 32;
 const BYTES_PER_YIELD: usize = 1 << 20;
 
 /// A record, and what says whether and when to store it.
@@ -136,7 +138,7 @@ impl Round {
         };
         self.batches[index].origins.push((offset, idempotency.map(|_| self.keys.len() as u32)));
         self.keys.extend(idempotency);
-        self.size_bytes += record_bytes;
+        self.size_bytes += record_bytes + ORIGIN_BYTES;
         Ok(())
     }
 

@@ -24,9 +24,6 @@ use crate::runtime::{Quota, Reservation};
 /// reserved for. A round may have this much excess for nothing, and reserves for the rest in steps.
 const EXCESS_FREE_BYTES: usize = 4 << 10;
 const EXCESS_STEP_BYTES: usize = 64 << 10;
-const RECORD_OVERHEAD_BYTES: usize = 64;
-/// A scheduled record is a batch of its own.
-const SCHEDULED_OVERHEAD_BYTES: usize = 512;
 /// How much is done before the core's other tasks run, with a message counted as at least this.
 const TURN_BYTES: usize = 256 << 10;
 const MESSAGE_BYTES_MIN: usize = 128;
@@ -38,7 +35,7 @@ struct Filling {
     reservations: Vec<Reservation>,
     /// Whether they include that of the messages being taken.
     covers_messages: bool,
-    excess_bytes: usize,
+    message_bytes: usize,
     excess_reserved_bytes: usize,
 }
 
@@ -221,10 +218,7 @@ impl<'a> Stream<'a> {
         });
         pushed.map_err(|error| Refusal::from(error).at(offset))?;
         self.ledger.borrow_mut().take(offset, bytes.len());
-        let overhead_bytes =
-            fields.invoke_time_ms.map_or(RECORD_OVERHEAD_BYTES, |_| SCHEDULED_OVERHEAD_BYTES);
-        filling.excess_bytes +=
-            (reader.defaults_bytes + overhead_bytes).saturating_sub(bytes.len());
+        filling.message_bytes += bytes.len();
         if !std::mem::replace(&mut filling.covers_messages, true) {
             filling.reservations.push(memory.clone());
             self.filled.notify_one();
@@ -236,7 +230,8 @@ impl<'a> Stream<'a> {
     #[inline]
     fn has_room(&self) -> bool {
         let filling = &mut *self.filling.borrow_mut();
-        if filling.excess_bytes > EXCESS_FREE_BYTES + filling.excess_reserved_bytes {
+        let excess_bytes = filling.round.size_bytes().saturating_sub(filling.message_bytes);
+        if excess_bytes > EXCESS_FREE_BYTES + filling.excess_reserved_bytes {
             let memory = &self.call.context.memory;
             let Some(reservation) = memory.try_reserve(EXCESS_STEP_BYTES) else { return false };
             filling.reservations.push(reservation);
