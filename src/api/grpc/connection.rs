@@ -155,7 +155,8 @@ impl Connection<'_> {
 
     fn admit(&mut self) -> Result<(), Status> {
         self.inboxes.retain(|inbox| inbox.strong_count() > 0);
-        if !self.windows.admit(self.inboxes.len() + 1, &self.context.memory.windows) {
+        let unread_bytes = self.inboxes.iter().filter_map(Weak::upgrade).map(|inbox| inbox.len());
+        if !self.windows.admit(unread_bytes, &self.context.memory.windows) {
             let message = "the broker has no memory for another call on this connection: \
                 use a new connection, or raise --memory";
             return Err(Status::new(Code::ResourceExhausted, message));

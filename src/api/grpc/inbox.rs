@@ -11,10 +11,13 @@ use bytes::BytesMut;
 use h2::RecvStream;
 
 use super::status::Status;
+use super::windows::NARROW_BYTES;
 
 pub(super) struct Inbox {
     stream: RefCell<RecvStream>,
     bytes: RefCell<BytesMut>,
+    /// The most that its buffer has held.
+    peak_bytes: Cell<usize>,
     /// Set when no more will come.
     end: RefCell<Option<Result<(), Status>>>,
     reader: Cell<Option<Waker>>,
@@ -22,8 +25,8 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn new(stream: RecvStream) -> Self {
-        let (bytes, end, reader) = Default::default();
-        Self { stream: stream.into(), bytes, end, reader }
+        let (bytes, peak_bytes, end, reader) = Default::default();
+        Self { stream: stream.into(), bytes, peak_bytes, end, reader }
     }
 
     /// Takes over what `h2` has read, and says how much that was.
@@ -72,7 +75,15 @@ impl Inbox {
     /// Removes `count` bytes, for which memory must be reserved, and lets the client send as many.
     pub(super) fn take(&self, count: usize) -> BytesMut {
         self.release(count);
-        self.bytes.borrow_mut().split_to(count)
+        let mut bytes = self.bytes.borrow_mut();
+        self.peak_bytes.update(|peak| peak.max(bytes.len()));
+        let taken = bytes.split_to(count);
+        if bytes.len() < NARROW_BYTES && self.peak_bytes.get() > 2 * NARROW_BYTES {
+            // The call's window may be narrow from now on, and then nothing covers a wide buffer.
+            *bytes = BytesMut::from(&bytes[..]);
+            self.peak_bytes.set(0);
+        }
+        taken
     }
 
     fn release(&self, count: usize) {

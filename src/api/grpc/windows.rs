@@ -33,10 +33,18 @@ impl Windows {
         self.cover(call_count, WIDE_BYTES, |bytes| budget.try_reserve_spare(bytes))
     }
 
-    /// Makes room for `call_count` calls, by narrowing their windows if need be.
-    pub(super) fn admit(&mut self, call_count: usize, budget: &Budget) -> bool {
-        (self.is_wide() && self.widen(call_count, budget))
-            || self.cover(call_count, NARROW_BYTES, |bytes| budget.try_reserve(bytes))
+    /// Makes room for one more call, by narrowing the windows if need be. The others have
+    /// `unread_bytes` each, which can be more than a narrow window.
+    pub(super) fn admit(
+        &mut self,
+        unread_bytes: impl Iterator<Item = usize> + Clone,
+        budget: &Budget,
+    ) -> bool {
+        let narrow_count = unread_bytes.clone().map(|bytes| bytes.div_ceil(NARROW_BYTES).max(1));
+        (self.is_wide() && self.widen(unread_bytes.count() + 1, budget))
+            || self.cover(narrow_count.sum::<usize>() + 1, NARROW_BYTES, |bytes| {
+                budget.try_reserve(bytes)
+            })
     }
 
     fn cover(

@@ -66,12 +66,12 @@ pub(super) async fn serve(call: &Call) -> Result<(), Status> {
 
 /// Returns the stream, and the messages that begin with its start.
 async fn open(call: &Call, affinity: Option<[u8; 8]>) -> Result<(Stream<'_>, Messages), Failure> {
-    let mut arrived = pin!(call.requests.arrived());
+    let (mut arrived, memory) = (pin!(call.requests.arrived()), &call.context.memory);
     let first = loop {
         match runtime::timeout_at(runtime::now() + START_PATIENCE, &mut arrived).await {
             Some(first) => break first.map_err(Failure::Call)?,
             // It may be the broker that is late.
-            None if call.context.memory.is_contended() => {}
+            None if memory.is_contended() || memory.expanding.is_contended() => {}
             None => return Err(Refusal::go_away("no start came within 2 s").into()),
         }
     };

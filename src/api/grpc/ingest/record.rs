@@ -63,7 +63,7 @@ pub(super) fn check_defaults(defaults: &IngestionDefaults) -> Result<()> {
 }
 
 #[inline]
-fn check_headers<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> Result<()> {
+pub(super) fn check_headers<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> Result<()> {
     let size_bytes: usize = headers.map(|(name, value)| name.len() + value.len()).sum();
     if size_bytes > HEADERS_BYTES_MAX {
         return Err(Refusal::bad_request(format_args!(

@@ -191,6 +191,8 @@ impl<'a> Stream<'a> {
         let offset = fields.offset;
         self.ledger.borrow().check(offset)?;
         record::complete(&mut fields, &reader.defaults)?;
+        // Each header has been compared with the others.
+        reader.quota.spend(fields.headers.len().pow(2)).await;
         let service = fields.service.unwrap_or(&self.call.context.grpc.ingest_topic);
         let topic = match &mut reader.topic {
             Some(topic) if *topic.name == *service => &*topic,

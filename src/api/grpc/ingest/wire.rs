@@ -107,7 +107,8 @@ impl<'a> Fields<'a> {
         })?;
         self.headers.retain(|(other, _)| *other != name);
         self.headers.push((name, text));
-        Ok(())
+        // At once, since each further name is compared with all of these.
+        super::record::check_headers(self.headers.iter().copied())
     }
 }
 
