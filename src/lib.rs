@@ -16,6 +16,8 @@ mod generated;
 #[cfg(feature = "server")]
 pub mod runtime;
 #[cfg(feature = "server")]
+pub mod stef;
+#[cfg(feature = "server")]
 pub mod storage;
 
 #[cfg(feature = "server")]
