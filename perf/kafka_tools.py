@@ -126,7 +126,7 @@ class StreamFlow(Contestant):
         address = f"{machine.LOOPBACK}:{port}"
         with tempfile.TemporaryDirectory(dir=self.setup.directory) as directory:
             flags = [f"--data-dir={directory}/data", f"--listen={address}", "--cores=1"]
-            flags.append(f"--http={machine.LOOPBACK}:0")
+            flags += [f"--http={machine.LOOPBACK}:0", f"--stef={machine.LOOPBACK}:0"]
             log = Path(directory, "server.log")
             with machine.server([self.setup.binary, "serve", *flags], port, log) as server:
                 yield Trial(self.setup, LOADS[workload], address, server.pid)

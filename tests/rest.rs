@@ -286,14 +286,13 @@ fn a_failed_disk_leaves_a_write_in_doubt_and_the_broker_down() {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let mut server = Server::start(&[]);
     server.kill();
-    (server.address, server.http_address) = ("127.0.0.1:0".into(), "127.0.0.1:0".into());
+    [server.address, server.http_address, server.stef_address] = ["127.0.0.1:0"; 3].map(Into::into);
     // The limit on file size would also hit a log that the test's output goes to.
     let process = server.serve_command().stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     let mut process = scopeguard::guard(process.unwrap(), |mut process| {
         process.kill().and_then(|()| process.wait()).unwrap();
     });
-    let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    server.http_address = line.rsplit(' ').next().unwrap().to_owned();
+    [_, server.http_address, _] = common::await_addresses(&mut process).unwrap();
     server.create_topic("t", 1);
     let limit = Rlimit { current: Some(4096), maximum: Some(4096) };
     prlimit(Some(Pid::from_child(&process)), Resource::Fsize, limit).unwrap();

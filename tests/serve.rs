@@ -22,7 +22,7 @@ fn serve(directory: &Path, flags: &[&str]) -> Command {
     let mut command = streamflow();
     command.current_dir(directory).arg("serve").args(flags);
     command.env("STREAMFLOW_LISTEN", "127.0.0.1:0").env("STREAMFLOW_HTTP", "127.0.0.1:0");
-    command.env("STREAMFLOW_CORES", "1");
+    command.env("STREAMFLOW_STEF", "127.0.0.1:0").env("STREAMFLOW_CORES", "1");
     command
 }
 
@@ -39,7 +39,7 @@ impl Drop for Running {
 #[track_caller]
 fn first_write(command: &mut Command) -> Result<i64, ErrorCode> {
     let mut broker = Running(command.stdout(Stdio::piped()).spawn().unwrap());
-    let (address, _) = await_addresses(&mut broker.0).expect("the broker must start");
+    let [address, ..] = await_addresses(&mut broker.0).expect("the broker must start");
     Client::connect(&address).append("t", 0, batch(&["x"]))
 }
 
@@ -167,7 +167,7 @@ fn a_port_in_use_is_reported_with_its_flag() {
     let home = scratch();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    for flag in ["--listen", "--http"] {
+    for flag in ["--listen", "--http", "--stef"] {
         assert_refuses(&mut serve(home.path(), &[flag, &address]), 1, &[&address, flag, "in use"]);
     }
 }

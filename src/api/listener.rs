@@ -1,4 +1,4 @@
-//! Accepting connections to the binary port, and dealing them out to the cores.
+//! Accepting connections, and dealing them out to the cores.
 
 use std::io;
 use std::net::TcpStream;
@@ -69,9 +69,24 @@ pub async fn serve_binary(
     node: Arc<Node>,
     stop: impl Future<Output = ()>,
 ) {
+    serve_port(listener, stop, |stream, draining| {
+        let (broker, node) = (dealer.broker.clone(), node.clone());
+        dealer.deal(1, async move |shard| {
+            serve_connection(stream, &broker, shard, &node, draining).await
+        });
+    })
+    .await;
+}
+
+/// Gives each connection to `adopt` until `stop` completes, then waits a while for them to end.
+pub(super) async fn serve_port(
+    listener: TcpListener,
+    stop: impl Future<Output = ()>,
+    adopt: impl Fn(TcpStream, watch::Receiver<bool>),
+) {
     let draining = watch::Sender::new(false);
     tokio::select! {
-        () = accept(listener, &dealer, &node, &draining) => {}
+        () = accept(listener, |stream| adopt(stream, draining.subscribe())) => {}
         () = stop => {}
     }
     draining.send_replace(true);
@@ -79,25 +94,15 @@ pub async fn serve_binary(
     let _ = tokio::time::timeout(DRAIN_PATIENCE, draining.closed()).await;
 }
 
-async fn accept(
-    listener: TcpListener,
-    dealer: &Dealer,
-    node: &Arc<Node>,
-    draining: &watch::Sender<bool>,
-) {
+async fn accept(listener: TcpListener, adopt: impl Fn(TcpStream)) {
     loop {
-        let stream = match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
-            Ok(stream) => stream,
+        match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
+            Ok(stream) => adopt(stream),
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(ACCEPT_ERROR_PAUSE).await;
-                continue;
             }
-        };
-        let (broker, node, draining) = (dealer.broker.clone(), node.clone(), draining.subscribe());
-        dealer.deal(1, async move |shard| {
-            serve_connection(stream, &broker, shard, &node, draining).await
-        });
+        }
     }
 }
 

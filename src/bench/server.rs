@@ -81,6 +81,7 @@ impl Server {
         let mut flags: Vec<OsString> = vec!["serve".into(), "--data-dir".into()];
         flags.push(scratch.path.clone().into());
         flags.extend(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"].map(Into::into));
+        flags.extend(["--stef", "127.0.0.1:0"].map(Into::into));
         flags.extend(["--cores".into(), args.cores.to_string().into()]);
         flags.extend(args.serve_flags.iter().map(Into::into));
         Self::start(&flags, scratch, cores, args.protocol)

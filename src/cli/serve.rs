@@ -35,7 +35,11 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
     // Listening and REST stay off the shards' threads.
     let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _context = tokio.enter();
-    let listeners = (listen(given.listen, "--listen")?, listen(given.http, "--http")?);
+    let listeners = (
+        listen(given.listen, "--listen")?,
+        listen(given.http, "--http")?,
+        listen(given.stef, "--stef")?,
+    );
     let node = Arc::new(api::Node {
         listening: listeners.0.local_addr()?,
         advertised: given.advertise,
@@ -55,20 +59,22 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
 
 async fn serve(
     starting: impl Future<Output = Result<Broker, BrokerError>>,
-    (binary, http): (TcpListener, TcpListener),
+    (binary, http, stef): (TcpListener, TcpListener, TcpListener),
     node: Arc<api::Node>,
     ingest_topic: String,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let broker = starting.await.map_err(super::check::explain_refusal)?;
-    let address = node.listening;
+    let (address, http_at, stef_at) = (node.listening, http.local_addr()?, stef.local_addr()?);
     // A broker whose output nobody reads still serves.
-    let _ = print_line(format_args!("listening on {address}, http on {}", http.local_addr()?));
+    let _ =
+        print_line(format_args!("listening on {address}, http on {http_at}, stef on {stef_at}"));
 
     let (stop, dealer) = (stop.shared(), api::Dealer::new(broker.clone()));
     let grpc = api::Grpc::new(broker.clone(), dealer.clone(), ingest_topic);
     tokio::join!(
         api::serve_binary(binary, dealer, node.clone(), stop.clone()),
+        grpc.clone().serve(stef, stop.clone()),
         api::serve_http(http, broker.clone(), node, grpc, stop),
     );
     broker.shutdown().await.context("cannot shut down cleanly; the next start will recover")?;

@@ -32,6 +32,11 @@ pub(super) struct ServeSettings {
     #[arg(default_value = "127.0.0.1:8080", value_parser = address)]
     pub(super) http: SocketAddr,
 
+    /// The address for STEF exporters; it serves all of gRPC
+    #[arg(long, env = "STREAMFLOW_STEF", value_name = "HOST:PORT")]
+    #[arg(default_value = "127.0.0.1:4320", value_parser = address)]
+    pub(super) stef: SocketAddr,
+
     /// How many cores to run on [default: all that the process may use and --memory is enough for]
     #[arg(long, env = "STREAMFLOW_CORES", value_name = "N")]
     pub(super) cores: Option<usize>,

@@ -41,17 +41,19 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Waits for a broker to start, and returns its native and HTTP addresses. `None` if it exits.
-pub fn await_addresses(process: &mut Child) -> Option<(String, String)> {
+/// Waits for a broker to start, and returns its native, HTTP and STEF addresses. `None` if it exits.
+pub fn await_addresses(process: &mut Child) -> Option<[String; 3]> {
     let mut line = String::new();
     BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
-    let (address, http) = line.trim().strip_prefix("listening on ")?.split_once(", http on ")?;
-    Some((address.to_owned(), http.to_owned()))
+    let (address, rest) = line.trim().strip_prefix("listening on ")?.split_once(", http on ")?;
+    let (http, stef) = rest.split_once(", stef on ")?;
+    Some([address, http, stef].map(str::to_owned))
 }
 
 pub struct Server {
     pub address: String,
     pub http_address: String,
+    pub stef_address: String,
     /// More flags for `serve`. They can be changed before a restart.
     pub flags: Vec<String>,
     process: Option<Child>,
@@ -63,6 +65,7 @@ impl Server {
         let mut server = Self {
             address: "127.0.0.1:0".to_owned(),
             http_address: "127.0.0.1:0".to_owned(),
+            stef_address: "127.0.0.1:0".to_owned(),
             flags: flags.iter().map(|flag| flag.to_string()).collect(),
             process: None,
             directory: scratch(),
@@ -107,7 +110,8 @@ impl Server {
     pub fn serve_command(&self) -> Command {
         let mut command = streamflow();
         command.arg("serve").arg("--data-dir").arg(self.data_dir());
-        command.args(["--listen", &self.address, "--http", &self.http_address]).args(&self.flags);
+        command.args(["--listen", &self.address, "--http", &self.http_address]);
+        command.args(["--stef", &self.stef_address]).args(&self.flags);
         command
     }
 
@@ -120,13 +124,13 @@ impl Server {
             let addresses = await_addresses(&mut process);
             self.process = Some(process);
             if let Some(addresses) = addresses {
-                (self.address, self.http_address) = addresses;
+                [self.address, self.http_address, self.stef_address] = addresses;
                 return;
             }
             self.kill();
+            let addresses = [&self.address, &self.http_address, &self.stef_address];
             assert!(
-                std::net::TcpListener::bind(&self.address).is_err()
-                    || std::net::TcpListener::bind(&self.http_address).is_err(),
+                addresses.iter().any(|address| std::net::TcpListener::bind(address).is_err()),
                 "the broker did not start"
             );
             std::thread::sleep(Duration::from_millis(100));

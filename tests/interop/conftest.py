@@ -15,6 +15,7 @@ import pytest
 class Broker:
     def __init__(self, binary, data_dir, cleanup):
         self.command = [binary, "serve", "--data-dir", data_dir]
+        self.stef_port = 0
         self.address = ("127.0.0.1", 0)
         self.cleanup = cleanup
 
@@ -25,17 +26,20 @@ class Broker:
     def start(self, *flags):
         # The settings of whoever runs the tests must not reach the broker.
         env = {name: text for name, text in os.environ.items() if "STREAMFLOW_" not in name}
-        # A restart keeps the port, so that running clients find the broker again.
+        # A restart keeps the ports, so that running clients find the broker again.
         flags += ("--listen", self.bootstrap, "--http", "127.0.0.1:0")
+        flags += ("--stef", f"127.0.0.1:{self.stef_port}")
         self.process = self.cleanup.enter_context(
             subprocess.Popen([*self.command, *flags], stdout=subprocess.PIPE, text=True, env=env)
         )
         self.cleanup.callback(self.process.kill)
         line = self.process.stdout.readline()
-        ready = re.match(r"listening on 127\.0\.0\.1:(\d+), http on 127\.0\.0\.1:(\d+)", line)
+        port = r"127\.0\.0\.1:(\d+)"
+        ready = re.match(f"listening on {port}, http on {port}, stef on {port}", line)
         assert ready, f"the broker did not start: {line!r}"
         self.address = ("127.0.0.1", int(ready[1]))
         self.http_port = int(ready[2])
+        self.stef_port = int(ready[3])
 
     def kill_and_restart(self, *flags):
         self.process.kill()

@@ -22,12 +22,13 @@ use std::net::TcpStream;
 use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
+use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::call::Call;
 use self::memory::Memory;
 use self::status::Status;
-use super::listener::Dealer;
+use super::listener::{Dealer, serve_port};
 use crate::broker::Broker;
 
 /// What an HTTP/2 client sends first.
@@ -86,6 +87,12 @@ impl Grpc {
         let of_shard = |shard| Arc::new(Memory::new(broker.clone(), shard));
         let memory = (0..broker.settings().shard_count).map(of_shard).collect();
         Arc::new(Self { broker, dealer, memory, ingest_topic })
+    }
+
+    /// Serves a port that has nothing but gRPC, until `stop` completes and the calls have ended.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
+        serve_port(listener, stop, |stream, draining| self.adopt(stream, Vec::new(), draining))
+            .await;
     }
 
     /// Serves a connection, from which `start` has been read, on the next core. It holds

@@ -63,11 +63,11 @@ final class Broker implements BeforeEachCallback, AfterEachCallback {
   void start() throws IOException {
     process =
         command(
-                "serve --cores 1 --data-dir %s --listen %s:%s --http %s"
-                    .formatted(dataDir, HOST, port, http))
+                "serve --cores 1 --data-dir %s --listen %s:%s --http %s --stef %s:0"
+                    .formatted(dataDir, HOST, port, http, HOST))
             .start();
     String line = String.valueOf(process.inputReader().readLine());
-    var ready = Pattern.compile("listening on \\S+:(\\d+), http on (\\S+)").matcher(line);
+    var ready = Pattern.compile("listening on \\S+:(\\d+), http on (\\S+),").matcher(line);
     assertTrue(ready.find(), "the broker did not start, see target/broker.log: " + line);
     port = Integer.parseInt(ready.group(1));
     http = ready.group(2);
