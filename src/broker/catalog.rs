@@ -1,4 +1,4 @@
-//! Which topics exist: an immutable snapshot, and the records that it is built from.
+//! Which topics and schemas exist: an immutable snapshot, and the records that it is built from.
 
 use std::sync::{Arc, LazyLock};
 
@@ -7,6 +7,7 @@ use imbl::OrdMap;
 
 use super::error::{Result, excerpt};
 use super::groups::GROUP_LOGS;
+use super::schemas::{NewSchema, Schemas};
 use super::{BrokerError, PartitionRef, Topic, TopicConfig};
 use crate::generated::catalog as stored;
 use crate::record::BatchBuilder;
@@ -16,6 +17,7 @@ use crate::storage::{LogGroup, PartitionKey, StorageError};
 pub(super) const CATALOG_LOG: PartitionRef = PartitionRef::new(0, LogGroup(0), 0);
 
 pub(super) const TOPIC_KEY_PREFIX: &str = "topic/";
+const SCHEMA_KEY_PREFIX: &str = "schema/";
 const COUNTERS_KEY: &str = "counters";
 const CLUSTER_ID_KEY: &str = "cluster-id";
 
@@ -33,12 +35,13 @@ pub(super) static GROUPS_TOPIC: LazyLock<Arc<Topic>> = LazyLock::new(|| {
     })
 });
 
-/// The topics at one moment. A copy is cheap, and shares its parts with the original.
+/// The topics and schemas at one moment. A copy is cheap, and shares its parts with the original.
 #[derive(Clone, Debug)]
 pub struct Catalog {
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
     by_id: OrdMap<u32, Arc<Topic>>,
     partition_count: u64,
+    pub(super) schemas: Schemas,
     /// Rises with each change.
     pub(super) version: u64,
     pub(super) next_topic_id: u32,
@@ -52,6 +55,7 @@ impl Default for Catalog {
             by_name: OrdMap::new(),
             by_id: OrdMap::new(),
             partition_count: 0,
+            schemas: Schemas::default(),
             version: 0,
             next_topic_id: PartitionKey::FIRST_USER_TOPIC,
             next_group: LogGroup(0),
@@ -120,6 +124,9 @@ impl Catalog {
                     self.by_name.insert(topic.name.clone(), topic);
                 }
             }
+            (None, value) if let Some(name) = key.strip_prefix(SCHEMA_KEY_PREFIX) => {
+                self.schemas.apply(name, value)?;
+            }
             (None, Some(value)) if key == COUNTERS_KEY => {
                 let counters =
                     flatbuffers::root::<stored::Counters<'_>>(value).map_err(unreadable)?;
@@ -138,12 +145,14 @@ impl Catalog {
 /// The records of one change to the catalog, which is stored whole or not at all.
 pub(super) struct CatalogChange {
     pub(super) records: BatchBuilder,
+    /// The schemas that the records register, already parsed.
+    pub(super) schemas: Vec<NewSchema>,
     time_ms: i64,
 }
 
 impl CatalogChange {
     pub(super) fn new(time_ms: i64) -> Self {
-        Self { records: BatchBuilder::default(), time_ms }
+        Self { records: BatchBuilder::default(), schemas: Vec::new(), time_ms }
     }
 
     fn push(&mut self, key: &str, value: Option<&[u8]>) {
@@ -175,6 +184,15 @@ impl CatalogChange {
         self.push(&format!("{TOPIC_KEY_PREFIX}{name}"), None);
     }
 
+    pub(super) fn put_schema(&mut self, schema: NewSchema) {
+        self.push(&format!("{SCHEMA_KEY_PREFIX}{}", schema.name), Some(&schema.encode()));
+        self.schemas.push(schema);
+    }
+
+    pub(super) fn delete_schema(&mut self, name: &str) {
+        self.push(&format!("{SCHEMA_KEY_PREFIX}{name}"), None);
+    }
+
     pub(super) fn put_cluster_id(&mut self, id: u128) {
         self.push(CLUSTER_ID_KEY, Some(&id.to_be_bytes()));
     }
@@ -203,6 +221,6 @@ fn decode_topic(name: &str, value: &[u8]) -> Result<Topic> {
     })
 }
 
-fn unreadable(cause: impl ToString) -> BrokerError {
+pub(super) fn unreadable(cause: impl ToString) -> BrokerError {
     StorageError::Damaged { file: "a catalog record".to_owned(), what: cause.to_string() }.into()
 }

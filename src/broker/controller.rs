@@ -131,7 +131,7 @@ impl Broker {
     }
 
     /// Stores what `decide` makes of the latest catalog, and returns the catalog that results.
-    async fn change_catalog(
+    pub(super) async fn change_catalog(
         &self,
         decide: impl FnOnce(&Catalog, &Settings, &mut CatalogChange) -> Result<()> + Send + 'static,
     ) -> Result<Arc<Catalog>> {
@@ -145,6 +145,7 @@ impl Broker {
                     let record = record?;
                     catalog.apply(record.key.unwrap_or_default(), record.value)?;
                 }
+                change.schemas.into_iter().for_each(|schema| catalog.schemas.adopt(schema));
                 shard.propose(CATALOG_LOG, &batch, runtime::unix_time_ms())?;
                 shard.log.durable(shard.log.proposed()).await?;
             }

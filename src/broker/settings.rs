@@ -20,6 +20,8 @@ const PRODUCER_BYTES: usize = 160;
 const TABLE_KEY_BYTES: usize = 48;
 /// Each idempotency key on disk takes 2¼ bytes of memory, so they get 7.5% of it.
 const MEMORY_BYTES_PER_KEY: usize = 30;
+/// A parsed schema takes a few times its text, and some tens of times at worst.
+const MEMORY_BYTES_PER_SCHEMA_BYTE: usize = 512;
 
 /// Why settings cannot work.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +50,8 @@ pub struct Settings {
     pub partitions_max: u64,
     /// The most topics.
     pub topics_max: usize,
+    /// The most text that all registered schemas may have together.
+    pub schema_text_bytes_max: usize,
     /// The most client connections at one time.
     pub connections_max: usize,
     /// The memory for each shard's consumer groups, with their members and offsets.
@@ -94,6 +98,7 @@ impl Settings {
             auto_create_topics: true,
             partitions_max: memory_bytes as u64 / 4096,
             topics_max: memory_bytes / 16_384,
+            schema_text_bytes_max: memory_bytes / MEMORY_BYTES_PER_SCHEMA_BYTE,
             connections_max: memory_bytes / 65_536,
             group_bytes_max: percent(6),
             ingest_producers_max: memory_bytes / 100 * 3 / ingest::PRODUCER_BYTES,

@@ -81,6 +81,7 @@ async fn load_catalog(shard: &Shard) -> Result<()> {
     shard
         .replay(CATALOG_LOG, |record| catalog.apply(record.key.unwrap_or_default(), record.value))
         .await?;
+    catalog.schemas.parse_all();
     shard.shared.publish(catalog);
     Ok(())
 }

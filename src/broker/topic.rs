@@ -121,10 +121,11 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     if name == &*GROUPS_TOPIC.name {
         return Err(BrokerError::InternalTopic(name.into()));
     }
+    is_name(name).then_some(()).ok_or_else(|| BrokerError::InvalidTopicName(excerpt(name)))
+}
+
+/// Whether a topic or a schema may be called that.
+pub(super) fn is_name(name: &str) -> bool {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    if !matches!(name, "" | "." | "..") && name.len() <= NAME_BYTES_MAX && name.bytes().all(allowed)
-    {
-        return Ok(());
-    }
-    Err(BrokerError::InvalidTopicName(excerpt(name)))
+    !matches!(name, "" | "." | "..") && name.len() <= NAME_BYTES_MAX && name.bytes().all(allowed)
 }

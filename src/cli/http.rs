@@ -49,14 +49,26 @@ impl Api {
         path: &[&str],
         body: Option<Value>,
     ) -> anyhow::Result<Value> {
+        let body = body.map(|body| body.to_string()).unwrap_or_default();
+        self.send(method, path, "application/json", body.into_bytes())
+    }
+
+    /// Like [`Self::call`], with a body of any type.
+    pub(super) fn send(
+        &self,
+        method: Method,
+        path: &[&str],
+        content_type: &str,
+        body: Vec<u8>,
+    ) -> anyhow::Result<Value> {
         let address = self.http.trim_start_matches("http://").trim_end_matches('/');
         let segments = path.iter().map(|text| utf8_percent_encode(text, ESCAPED));
         let path: String = segments.map(|segment| format!("/{segment}")).collect();
         let request = Request::builder()
             .method(method)
             .uri(format!("http://{address}/api{path}"))
-            .header("content-type", "application/json")
-            .body(body.map(|body| body.to_string()).unwrap_or_default())
+            .header("content-type", content_type)
+            .body(body)
             .with_context(|| format!("--http {:?} is not a HOST:PORT address", self.http))?;
 
         let no_answer = || format!("no answer from a REST API at {address} (set it with --http)");

@@ -7,6 +7,7 @@ pub(crate) mod http;
 mod lines;
 mod native;
 mod produce;
+mod schema;
 mod serve;
 mod settings;
 mod topic;
@@ -39,6 +40,8 @@ enum Command {
     Consume(consume::Args),
     /// List, describe, reset and delete consumer groups
     Group(group::Args),
+    /// Register, list, show and delete schemas
+    Schema(schema::Args),
     /// Verify the data directory of a stopped broker, or repair it
     Check(check::Args),
 }
@@ -52,6 +55,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Group(args) => group::run(args),
+            Self::Schema(args) => schema::run(args),
             Self::Check(args) => check::run(args),
         }
     }

@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
-use crate::broker::{BrokerError, GroupError};
+use crate::broker::{BrokerError, GroupError, SchemaError};
 
 /// A message can quote the client's input, which can be megabytes.
 const MESSAGE_BYTES_MAX: usize = 1000;
@@ -81,6 +81,17 @@ impl From<BrokerError> for ApiError {
             ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, error)
+    }
+}
+
+impl From<SchemaError> for ApiError {
+    fn from(error: SchemaError) -> Self {
+        match error {
+            SchemaError::InvalidName(_) | SchemaError::Invalid(_) => Self::bad_request(error),
+            SchemaError::TooLarge => Self::too_large(error),
+            SchemaError::Unknown(_) => Self::new(StatusCode::NOT_FOUND, error),
+            SchemaError::Broker(error) => error.into(),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod pace;
 mod records;
 mod reply;
 mod request;
+mod schemas;
 mod topics;
 
 use std::sync::Arc;
@@ -49,6 +50,8 @@ struct Api {
     converter: Mutex<()>,
     /// Held while a copy of consumer groups' state is in memory, so that there is only one.
     group_reader: Mutex<()>,
+    /// Held while a schema is parsed and stored.
+    schema_writer: Mutex<()>,
 }
 
 impl Api {
@@ -91,6 +94,7 @@ pub async fn serve_http(
         page_maker: Mutex::new(()),
         converter: Mutex::new(()),
         group_reader: Mutex::new(()),
+        schema_writer: Mutex::new(()),
     });
     connection::serve(listener, &api, routes().with_state(api.clone()), stop).await;
 }
@@ -98,6 +102,7 @@ pub async fn serve_http(
 fn routes() -> Router<Arc<Api>> {
     let endpoints = topics::routes()
         .merge(records::routes())
+        .merge(schemas::routes())
         .merge(groups::routes())
         .merge(monitoring::routes())
         .route_layer(middleware::map_request(request::refuse_parameters_of_change));

@@ -1,4 +1,4 @@
-//! Taking a request apart: its path, its parameters and its JSON body.
+//! Taking a request apart: its path, its parameters and its body.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -72,26 +72,8 @@ pub(super) struct JsonBody {
 impl JsonBody {
     pub(super) async fn read(api: &Api, request: Request, bytes_max: usize) -> Result<Self> {
         check_content_type(request.headers())?;
-        let body = request.into_body();
-        let declared_bytes = body.size_hint().exact().map(|bytes| bytes as usize);
-        let too_large = || {
-            let limit = ByteSize(bytes_max as u64);
-            ApiError::too_large(format_args!("the body is above this endpoint's limit of {limit}"))
-        };
-        if declared_bytes.is_some_and(|bytes| bytes > bytes_max) {
-            return Err(too_large());
-        }
-
-        let mut upload = Upload { api, body, bytes: Vec::new() };
-        let is_whole = upload.receive(UNRESERVED_BYTES_MAX, None).await?;
-        let size_bytes =
-            if is_whole { upload.bytes.len() } else { declared_bytes.unwrap_or(bytes_max) };
-        let budget = api.memory().writes(size_bytes);
-        let reservation = wait_for_memory(budget.reserve(size_bytes * BODY_COST_FACTOR)).await?;
-        if !is_whole && !upload.receive(bytes_max, Some(budget)).await? {
-            return Err(too_large());
-        }
-        let text = String::from_utf8(upload.bytes).map_err(|error| {
+        let (bytes, reservation) = read_body(api, request, bytes_max).await?;
+        let text = String::from_utf8(bytes).map_err(|error| {
             ApiError::bad_request(format_args!("the body must be JSON in UTF-8: {error}"))
         })?;
         Ok(Self { text, reservation })
@@ -117,6 +99,34 @@ impl JsonBody {
             ApiError::bad_request(error).about(subject)
         })
     }
+}
+
+/// A whole body, with memory for all that is made of it.
+pub(super) async fn read_body(
+    api: &Api,
+    request: Request,
+    bytes_max: usize,
+) -> Result<(Vec<u8>, Reservation)> {
+    let body = request.into_body();
+    let declared_bytes = body.size_hint().exact().map(|bytes| bytes as usize);
+    let too_large = || {
+        let limit = ByteSize(bytes_max as u64);
+        ApiError::too_large(format_args!("the body is above this endpoint's limit of {limit}"))
+    };
+    if declared_bytes.is_some_and(|bytes| bytes > bytes_max) {
+        return Err(too_large());
+    }
+
+    let mut upload = Upload { api, body, bytes: Vec::new() };
+    let is_whole = upload.receive(UNRESERVED_BYTES_MAX, None).await?;
+    let size_bytes =
+        if is_whole { upload.bytes.len() } else { declared_bytes.unwrap_or(bytes_max) };
+    let budget = api.memory().writes(size_bytes);
+    let reservation = wait_for_memory(budget.reserve(size_bytes * BODY_COST_FACTOR)).await?;
+    if !is_whole && !upload.receive(bytes_max, Some(budget)).await? {
+        return Err(too_large());
+    }
+    Ok((upload.bytes, reservation))
 }
 
 /// A page on another site cannot make a browser send this type without the server's consent.
