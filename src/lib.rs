@@ -12,6 +12,8 @@ pub mod api;
 #[cfg(feature = "server")]
 pub mod broker;
 #[cfg(feature = "server")]
+mod decode;
+#[cfg(feature = "server")]
 mod generated;
 #[cfg(feature = "server")]
 pub mod runtime;

@@ -13,7 +13,8 @@ use base64::prelude::BASE64_STANDARD;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Header, Record};
+use super::{Header, Headers, Record};
+use crate::decode::Format;
 
 const KEY: [&str; 2] = ["key", "keyBase64"];
 const VALUE: [&str; 2] = ["value", "valueBase64"];
@@ -27,12 +28,25 @@ pub struct Stored<'a> {
     pub record: &'a Record<'a>,
 }
 
-impl Serialize for Stored<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+impl<'a> Stored<'a> {
+    pub(crate) fn fields(&self) -> Fields<'a, Headers<'a>> {
         let Record { offset, timestamp_ms, key, value, headers, .. } = self.record.clone();
         let partition = self.partition;
-        Fields { partition, offset, timestamp_ms, key, value, headers }.serialize(serializer)
+        Fields { partition, offset, timestamp_ms, key, value, headers, decoding: None }
     }
+}
+
+impl Serialize for Stored<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.fields().serialize(serializer)
+    }
+}
+
+/// How a value is to be shown. One that cannot be is shown as it is stored, with `decodeError`.
+#[derive(Clone, Copy)]
+pub(crate) struct Decoding {
+    pub(crate) format: Format,
+    pub(crate) json_bytes_max: usize,
 }
 
 /// A stored record's fields, however the record is held.
@@ -43,16 +57,28 @@ pub(crate) struct Fields<'a, H> {
     pub(crate) key: Option<&'a [u8]>,
     pub(crate) value: Option<&'a [u8]>,
     pub(crate) headers: H,
+    pub(crate) decoding: Option<Decoding>,
 }
 
 impl<'a, H: Iterator<Item = Header<'a>> + Clone> Serialize for Fields<'a, H> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(Some(6))?;
+        let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("partition", &self.partition)?;
         map.serialize_entry("offset", &self.offset)?;
         map.serialize_entry("timestamp", &self.timestamp_ms)?;
         put_bytes(&mut map, KEY, self.key)?;
-        put_bytes(&mut map, VALUE, self.value)?;
+        let decoded = self
+            .decoding
+            .zip(self.value)
+            .map(|(decoding, value)| decoding.format.to_json(value, decoding.json_bytes_max));
+        match decoded {
+            None => put_bytes(&mut map, VALUE, self.value)?,
+            Some(Ok(json)) => map.serialize_entry("value", &json)?,
+            Some(Err(error)) => {
+                put_bytes(&mut map, VALUE, self.value)?;
+                map.serialize_entry("decodeError", &error.to_string())?;
+            }
+        }
         map.serialize_entry("headers", &Vec::from_iter(self.headers.clone().map(StoredHeader)))?;
         map.end()
     }

@@ -5,14 +5,19 @@ mod group;
 use std::io::{self, BufWriter, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
+use serde_json::value::RawValue;
 
 use super::OutputError;
 use super::native::{Broker, CONNECT_HINT, block_on, parse_separator};
 use crate::client::{Consumer, ConsumerConfig, Message, Seek};
+use crate::decode::Format;
+use crate::record::json::{Decoding, Fields};
 
 const POLL_RECORDS_MAX: usize = 4096;
 const OUTPUT_BUFFER_BYTES: usize = 256 << 10;
+/// The most JSON that one decoded value may take.
+const DECODED_BYTES_MAX: usize = 256 << 20;
 /// How often `--follow` looks for partitions that were added.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -23,6 +28,7 @@ Records keep their order within a partition, and so within a key, but not across
 Examples:
   streamflow consume orders --key-separator :
   streamflow consume orders --from end --follow --json
+  streamflow consume otlp_metrics --decode otlp-metrics
   streamflow consume orders --group kitchen --follow
   streamflow consume orders --from 2026-01-31T09:00:00+01:00 --limit 10")]
 pub(super) struct Args {
@@ -54,6 +60,9 @@ pub(super) struct Args {
     /// Print each record as a JSON object, with all its fields
     #[arg(long, conflicts_with = "key_separator")]
     json: bool,
+    /// Take each value to be this, and print it as JSON
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    decode: Option<Format>,
     #[command(flatten)]
     broker: Broker,
 }
@@ -132,25 +141,46 @@ impl Args {
         &self,
         messages: impl IntoIterator<Item = &'a Message>,
         output: &mut impl Write,
-    ) -> Result<usize, OutputError> {
+    ) -> anyhow::Result<usize> {
         let mut count = 0;
         for message in messages {
-            self.print(message, output)?;
+            let decoded = self.decoded(message)?;
+            let value = decoded.as_ref().map(|json| json.get().as_bytes());
+            self.print(message, value.or(message.value.as_deref()), output)
+                .map_err(OutputError::from)?;
             count += 1;
         }
-        output.flush()?;
+        output.flush().map_err(OutputError::from)?;
         Ok(count)
     }
 
-    fn print(&self, message: &Message, output: &mut impl Write) -> io::Result<()> {
+    /// What a line of text has in place of the value. Unlike `--json`, it has no room for an error.
+    fn decoded(&self, message: &Message) -> anyhow::Result<Option<Box<RawValue>>> {
+        let (Some(format), Some(value), false) = (self.decode, &message.value, self.json) else {
+            return Ok(None);
+        };
+        let Message { partition, offset, .. } = message;
+        format.to_json(value, DECODED_BYTES_MAX).map(Some).map_err(|error| {
+            anyhow!("offset {offset} of partition {partition}: {error}. With --json, such a value is printed as it is stored")
+        })
+    }
+
+    fn print(
+        &self,
+        message: &Message,
+        value: Option<&[u8]>,
+        output: &mut impl Write,
+    ) -> io::Result<()> {
         if self.json {
-            serde_json::to_writer(&mut *output, message)?;
+            let decoding =
+                self.decode.map(|format| Decoding { format, json_bytes_max: DECODED_BYTES_MAX });
+            serde_json::to_writer(&mut *output, &Fields { decoding, ..message.fields() })?;
         } else {
             if let (Some(key), Some(separator)) = (&message.key, &self.key_separator) {
                 output.write_all(key)?;
                 output.write_all(separator.as_bytes())?;
             }
-            output.write_all(message.value.as_deref().unwrap_or_default())?;
+            output.write_all(value.unwrap_or_default())?;
         }
         output.write_all(b"\n")
     }

@@ -42,16 +42,26 @@ impl Message {
 }
 
 #[cfg(feature = "server")]
-impl serde::Serialize for Message {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let fields = crate::record::json::Fields {
+impl Message {
+    pub(crate) fn fields(
+        &self,
+    ) -> crate::record::json::Fields<'_, impl Iterator<Item = crate::record::Header<'_>> + Clone>
+    {
+        crate::record::json::Fields {
             partition: self.partition,
             offset: self.offset,
             timestamp_ms: self.timestamp_ms,
             key: self.key.as_deref(),
             value: self.value.as_deref(),
             headers: self.headers.iter().map(|(name, value)| (name.as_str(), value.as_deref())),
-        };
-        fields.serialize(serializer)
+            decoding: None,
+        }
+    }
+}
+
+#[cfg(feature = "server")]
+impl serde::Serialize for Message {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.fields().serialize(serializer)
     }
 }

@@ -14,7 +14,8 @@ use crate::api::rest::reply::{self, Room, put};
 use crate::api::rest::request::Name;
 use crate::api::rest::{Api, wait_for_memory};
 use crate::broker::{BrokerError, Fetch, FetchTarget, PartitionRef};
-use crate::record::json::Stored;
+use crate::decode::Format;
+use crate::record::json::{Decoding, Fields, Stored};
 use crate::record::{Batch, EXPANDED_BYTES_MAX};
 
 const LIMIT_DEFAULT: u64 = 100;
@@ -22,6 +23,10 @@ const LIMIT_MAX: u64 = 10_000;
 /// A page ends with the record that takes it past this size.
 const PAGE_BYTES: usize = 4 << 20;
 const BYTES_PER_FETCH: usize = 256 << 10;
+/// The most JSON that one decoded value may take.
+const DECODED_BYTES_MAX: usize = 16 << 20;
+/// About how much longer it takes to decode bytes than to quote them.
+const DECODING_COST_FACTOR: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +35,7 @@ pub(super) struct Parameters {
     partition: i32,
     offset: Option<i64>,
     limit: Option<u64>,
+    decode: Option<Format>,
 }
 
 pub(super) async fn read(
@@ -37,7 +43,7 @@ pub(super) async fn read(
     Name(name): Name,
     parameters: Result<Query<Parameters>, QueryRejection>,
 ) -> Result<Response> {
-    let Query(Parameters { partition, offset, limit }) =
+    let Query(Parameters { partition, offset, limit, decode }) =
         parameters.map_err(ApiError::bad_request)?;
     let count_max = limit.unwrap_or(LIMIT_DEFAULT);
     if !(1..=LIMIT_MAX).contains(&count_max) {
@@ -53,7 +59,15 @@ pub(super) async fn read(
         Some(offset) => offset,
         None => api.broker.partition_statuses(vec![source]).await?[0].start_offset,
     };
-    let page = Page { partition: partition as u32, offset, count: 0, count_max, json: vec![b'['] };
+    let decoding = decode.map(|format| Decoding { format, json_bytes_max: DECODED_BYTES_MAX });
+    let page = Page {
+        partition: partition as u32,
+        offset,
+        count: 0,
+        count_max,
+        decoding,
+        json: vec![b'['],
+    };
     let mut json = page.fill(&api, source).await?.json;
     json.push(b']');
     json.shrink_to_fit();
@@ -66,6 +80,7 @@ struct Page {
     offset: i64,
     count: u64,
     count_max: u64,
+    decoding: Option<Decoding>,
     /// An array that is not closed yet.
     json: Vec<u8>,
 }
@@ -89,8 +104,9 @@ impl Page {
                 true => EXPANDED_BYTES_MAX,
                 false => found.batches.iter().map(Bytes::len).sum(),
             };
+            let cost_factor = self.decoding.map_or(1, |_| DECODING_COST_FACTOR);
             let add = move || self.add(found.batches).map(|()| self);
-            self = api.convert(size_bytes, add).await?;
+            self = api.convert(size_bytes * cost_factor, add).await?;
             if size_bytes == 0 || self.offset >= found.status.end_offset {
                 break;
             }
@@ -110,7 +126,8 @@ impl Page {
                         }
                         if record.offset >= self.offset {
                             self.json.extend((self.count > 0).then_some(b','));
-                            put(&mut self.json, &Stored { partition: self.partition, record })?;
+                            let fields = Stored { partition: self.partition, record }.fields();
+                            put(&mut self.json, &Fields { decoding: self.decoding, ..fields })?;
                             self.count += 1;
                         }
                     }
@@ -133,7 +150,14 @@ mod tests {
         let mut builder = BatchBuilder::default();
         (0..3).for_each(|_| builder.push(0, None, Some(b"v"), &[]));
         let compacted = builder.finish(None).unwrap().retain(|record| record.offset == 0);
-        let mut page = Page { partition: 0, offset: 1, count: 0, count_max: 9, json: Vec::new() };
+        let mut page = Page {
+            partition: 0,
+            offset: 1,
+            count: 0,
+            count_max: 9,
+            decoding: None,
+            json: Vec::new(),
+        };
         page.add(vec![compacted.unwrap().unwrap().bytes().clone()]).unwrap();
         assert_eq!((page.count, page.offset, page.is_full()), (0, 3, false));
     }
