@@ -2,8 +2,14 @@
 
 use std::path::PathBuf;
 
-const PROTOS: &[&str] =
-    &["health.proto", "ingestion.proto", "reflection.proto", "reflection_v1alpha.proto"];
+const PROTOS: &[&str] = &[
+    "destination.proto",
+    "destination_alias.proto",
+    "health.proto",
+    "ingestion.proto",
+    "reflection.proto",
+    "reflection_v1alpha.proto",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     PROTOS.iter().for_each(|name| println!("cargo::rerun-if-changed=proto/{name}"));

@@ -8,6 +8,10 @@ pub mod ingestion {
     include!(concat!(env!("OUT_DIR"), "/dev.restate.ingress.ingestion.v1.rs"));
 }
 
+pub mod stef {
+    include!(concat!(env!("OUT_DIR"), "/_.rs"));
+}
+
 pub mod health {
     include!(concat!(env!("OUT_DIR"), "/grpc.health.v1.rs"));
 }

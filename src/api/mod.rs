@@ -12,7 +12,7 @@ mod native;
 mod node;
 mod rest;
 
-pub use grpc::Grpc;
+pub use grpc::{Grpc, StefTopics};
 pub use listener::{Dealer, serve_binary};
 pub use node::{HostPort, InvalidHostPort, Node};
 pub use rest::{HTTP_CONNECTIONS_MAX, serve_http};

@@ -45,6 +45,12 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
         advertised: given.advertise,
         data_dir: std::path::absolute(given.data_dir)?,
     });
+    let stef_topics = api::StefTopics {
+        metrics: given.stef_metrics_topic,
+        spans: given.stef_spans_topic,
+        records: given.stef_records_topic,
+        dead_letters: given.stef_dead_letter_topic,
+    };
     let stop = stop_signal()?;
 
     let (shards, starting) = Broker::start(settings, directory);
@@ -52,7 +58,7 @@ pub(super) fn run(given: ServeSettings) -> anyhow::Result<()> {
         host::start_core(cpu.id, || shard.run())
     };
     let cores = shards.into_iter().zip(cpus).map(start).collect::<Result<Vec<_>, _>>()?;
-    tokio.block_on(serve(starting, listeners, node, given.ingest_topic, stop))?;
+    tokio.block_on(serve(starting, listeners, node, given.ingest_topic, stef_topics, stop))?;
     cores.into_iter().for_each(host::CoreThread::join);
     Ok(())
 }
@@ -62,6 +68,7 @@ async fn serve(
     (binary, http, stef): (TcpListener, TcpListener, TcpListener),
     node: Arc<api::Node>,
     ingest_topic: String,
+    stef_topics: api::StefTopics,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let broker = starting.await.map_err(super::check::explain_refusal)?;
@@ -71,7 +78,7 @@ async fn serve(
         print_line(format_args!("listening on {address}, http on {http_at}, stef on {stef_at}"));
 
     let (stop, dealer) = (stop.shared(), api::Dealer::new(broker.clone()));
-    let grpc = api::Grpc::new(broker.clone(), dealer.clone(), ingest_topic);
+    let grpc = api::Grpc::new(broker.clone(), dealer.clone(), ingest_topic, stef_topics);
     tokio::join!(
         api::serve_binary(binary, dealer, node.clone(), stop.clone()),
         grpc.clone().serve(stef, stop.clone()),

@@ -75,6 +75,26 @@ pub(super) struct ServeSettings {
     #[arg(value_parser = idempotency_window)]
     pub(super) idempotency_window: Duration,
 
+    /// The topic for metrics that arrive as STEF
+    #[arg(long, env = "STREAMFLOW_STEF_METRICS_TOPIC", value_name = "TOPIC")]
+    #[arg(default_value = "otlp_metrics", value_parser = topic_name)]
+    pub(super) stef_metrics_topic: String,
+
+    /// The topic for spans that arrive as STEF
+    #[arg(long, env = "STREAMFLOW_STEF_SPANS_TOPIC", value_name = "TOPIC")]
+    #[arg(default_value = "otlp_spans", value_parser = topic_name)]
+    pub(super) stef_spans_topic: String,
+
+    /// The topic for STEF records of registered schemas
+    #[arg(long, env = "STREAMFLOW_STEF_RECORDS_TOPIC", value_name = "TOPIC")]
+    #[arg(default_value = "stef_records", value_parser = topic_name)]
+    pub(super) stef_records_topic: String,
+
+    /// The topic for STEF records that are invalid
+    #[arg(long, env = "STREAMFLOW_STEF_DEAD_LETTER_TOPIC", value_name = "TOPIC")]
+    #[arg(default_value = "stef_dead_letters", value_parser = topic_name)]
+    pub(super) stef_dead_letter_topic: String,
+
     /// Accept a data directory in memory, where nothing survives a restart of the machine
     #[arg(long, env = "STREAMFLOW_ALLOW_TMPFS", value_name = "BOOL", default_value = "false")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]

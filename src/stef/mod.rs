@@ -12,6 +12,7 @@ mod otlp;
 mod plan;
 mod reader;
 mod schema;
+mod schema_json;
 #[cfg(test)]
 mod tests;
 mod value;

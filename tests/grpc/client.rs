@@ -35,7 +35,11 @@ pub struct Channel(pub SendRequest<Bytes>);
 
 impl Channel {
     pub async fn connect(server: &Server) -> Self {
-        let socket = TcpStream::connect(&server.http_address).await.unwrap();
+        Self::to(&server.http_address).await
+    }
+
+    pub async fn to(address: &str) -> Self {
+        let socket = TcpStream::connect(address).await.unwrap();
         socket.set_nodelay(true).unwrap();
         let (sender, connection) = h2::client::handshake(socket).await.unwrap();
         tokio::spawn(connection);

@@ -74,7 +74,8 @@ async fn reflection_describes_every_service_that_it_lists() {
             let MessageResponse::FileDescriptorResponse(found) = found else { panic!("{found:?}") };
             let files = found.file_descriptor_proto.into_iter().map(FileDescriptorProto::decode);
             let files: Vec<_> = files.map(Result::unwrap).collect();
-            assert_eq!(format!("{}.{}", files[0].package(), files[0].service[0].name()), name);
+            let full_name = format!("{}.{}", files[0].package(), files[0].service[0].name());
+            assert_eq!(full_name.trim_start_matches('.'), name);
             let has = |import: &String| files.iter().any(|file| file.name() == import);
             assert!(files[0].dependency.iter().all(has));
         }

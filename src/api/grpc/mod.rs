@@ -15,6 +15,7 @@ mod reflection;
 mod requests;
 mod responses;
 mod status;
+mod stef;
 mod transport;
 mod windows;
 
@@ -28,6 +29,7 @@ use tokio::sync::watch;
 use self::call::Call;
 use self::memory::Memory;
 use self::status::Status;
+pub use self::stef::StefTopics;
 use super::listener::{Dealer, serve_port};
 use crate::broker::Broker;
 
@@ -60,6 +62,8 @@ macro_rules! routes {
 }
 
 const ROUTES: &[Route] = routes! {
+    "STEFDestination/Stream" => stef::serve, stef::MESSAGE_BYTES_MAX;
+    "stef.STEFDestination/Stream" => stef::serve, stef::MESSAGE_BYTES_MAX;
     "dev.restate.ingress.ingestion.v1.IngestionSvc/Ingest" => ingest::serve, ingest::MESSAGE_BYTES_MAX;
     "grpc.health.v1.Health/Check" => health::check, SMALL_BYTES_MAX;
     "grpc.health.v1.Health/List" => health::list, SMALL_BYTES_MAX;
@@ -79,14 +83,22 @@ pub struct Grpc {
     /// By shard.
     memory: Vec<Arc<Memory>>,
     ingest_topic: String,
+    stef_topics: StefTopics,
+    stef_memory: Arc<stef::StreamMemory>,
 }
 
 impl Grpc {
     /// `ingest_topic` takes the invocations that name no service.
-    pub fn new(broker: Broker, dealer: Arc<Dealer>, ingest_topic: String) -> Arc<Self> {
+    pub fn new(
+        broker: Broker,
+        dealer: Arc<Dealer>,
+        ingest_topic: String,
+        stef_topics: StefTopics,
+    ) -> Arc<Self> {
         let of_shard = |shard| Arc::new(Memory::new(broker.clone(), shard));
         let memory = (0..broker.settings().shard_count).map(of_shard).collect();
-        Arc::new(Self { broker, dealer, memory, ingest_topic })
+        let stef_memory = Arc::new(stef::StreamMemory::new(broker.settings()));
+        Arc::new(Self { broker, dealer, memory, ingest_topic, stef_topics, stef_memory })
     }
 
     /// Serves a port that has nothing but gRPC, until `stop` completes and the calls have ended.

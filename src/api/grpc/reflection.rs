@@ -109,5 +109,5 @@ fn add_message(names: &mut Vec<String>, scope: &str, message: &DescriptorProto) 
 }
 
 fn join(scope: &str, name: &str) -> String {
-    format!("{scope}.{name}")
+    if scope.is_empty() { name.to_owned() } else { format!("{scope}.{name}") }
 }

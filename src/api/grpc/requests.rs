@@ -43,10 +43,15 @@ impl Requests {
         self.read(|bytes| Front::of(bytes, self.message_bytes_max)).await
     }
 
+    /// The next message, undecoded, with a reservation like that of [`Messages`].
+    pub(super) async fn next_bytes(&self) -> Result<Option<(Bytes, Reservation)>, Status> {
+        let messages = self.read(|bytes| Front::first(bytes, self.message_bytes_max)).await?;
+        Ok(messages.map(|one| (one.bytes.slice(PREFIX_BYTES..), one.reservation)))
+    }
+
     /// The next message, for a method whose requests are too small to need their reservation.
     pub(super) async fn next<M: prost::Message + Default>(&self) -> Result<Option<M>, Status> {
-        let messages = self.read(|bytes| Front::first(bytes, self.message_bytes_max)).await?;
-        Ok(messages.iter().flat_map(Messages::iter).next().map(M::decode).transpose()?)
+        Ok(self.next_bytes().await?.map(|(bytes, _)| M::decode(&bytes[..])).transpose()?)
     }
 
     /// Like [`Self::next`], for a method that takes exactly one.

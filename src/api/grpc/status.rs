@@ -13,9 +13,11 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Code {
     Cancelled = 1,
+    InvalidArgument = 3,
     DeadlineExceeded = 4,
     NotFound = 5,
     ResourceExhausted = 8,
+    FailedPrecondition = 9,
     Unimplemented = 12,
     Internal = 13,
     Unavailable = 14,
