@@ -205,7 +205,9 @@ impl Output {
                 let text = str::from_utf8(bytes).map_err(|_| Flaw::NotText(field.clone()))?;
                 serde_json::to_writer(self, text).map_err(io::Error::from)
             }
-            (Kind::Bytes, Item::Bytes(id)) if field.name().ends_with("_id") => self.put_hex(id),
+            (Kind::Bytes, Item::Bytes(id)) if field.name().ends_with("_id") => {
+                write!(self, "\"{}\"", const_hex::display(id))
+            }
             (Kind::Bytes, Item::Bytes(bytes)) => {
                 write!(self, "\"{}\"", Base64Display::new(bytes, &BASE64_STANDARD))
             }
@@ -225,12 +227,6 @@ impl Output {
             (Kind::Double, Item::Fixed64(bits)) => self.put_double(f64::from_bits(bits)),
             _ => return Err(Flaw::WrongType(field.clone())),
         }?)
-    }
-
-    fn put_hex(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.write_all(b"\"")?;
-        bytes.iter().try_for_each(|byte| write!(self, "{byte:02x}"))?;
-        self.write_all(b"\"")
     }
 
     fn put_double(&mut self, number: f64) -> io::Result<()> {

@@ -71,7 +71,9 @@ async fn register(
     // A parsed schema can be many times its text, so only one at a time is not yet counted.
     let only_schema = api.schema_writer.lock().await;
     let owned_name = name.clone();
-    let new = api.convert(text.len(), move || Ok(NewSchema::stef(&owned_name, &text)?)).await?;
+    // Even a short text can take long, since each root is expanded into its columns.
+    let parsing = tokio::task::spawn_blocking(move || NewSchema::stef(&owned_name, &text));
+    let new = parsing.await.map_err(ApiError::internal)??;
     let is_new = api.broker.catalog().schema_text(&name).is_err();
     let catalog = api.broker.put_schema(new).await?;
     drop(only_schema);
