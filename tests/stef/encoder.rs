@@ -1,6 +1,8 @@
 //! Just enough of a STEF writer for small streams.
 
-use prost::encoding::encode_varint;
+use std::io::Write;
+
+use prost::encoding::{decode_varint, encode_varint};
 
 pub const NOTES: &str = "package tests\nstruct Note root {\n  Text string\n}\n";
 
@@ -110,12 +112,29 @@ impl Gauge {
     }
 }
 
-/// A frame with one span, which has nothing but its ids.
-pub fn span(trace_id: &str, span_id: &str) -> Vec<u8> {
+/// A frame with a span whose trace id is all 0xab and its own 0xcd, and then repeats of it.
+pub fn spans(trace_state: &str, count: usize) -> Vec<u8> {
     let mut columns = vec![Column::default(); 5 + 14];
     columns[0].bits(1 << 3, 4);
-    columns[4].bits(0b11, 14);
-    columns[5].text(trace_id);
-    columns[6].text(span_id);
-    data_frame(1, &columns)
+    (1..count).for_each(|_| columns[0].bits(0, 4));
+    columns[4].bits(0b111, 14);
+    columns[5].text(&"ab".repeat(16));
+    columns[6].text(&"cd".repeat(8));
+    columns[7].text(trace_state);
+    data_frame(count, &columns)
+}
+
+/// Headers and one plain frame as the Go library compresses them: in one zstd stream with a window
+/// of 8 MiB, which is flushed and never ended.
+pub fn compressed_stream(mut frame: &[u8]) -> Vec<u8> {
+    let _flags_and_size = [decode_varint(&mut frame), decode_varint(&mut frame)];
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    encoder.window_log(23).unwrap();
+    let mut bytes = b"STEF\x02\x00\x01".to_vec();
+    for content in [&[0, 0], frame] {
+        encoder.write_all(content).and_then(|()| encoder.flush()).unwrap();
+        bytes.extend(varints(&[0, content.len(), encoder.get_ref().len()]));
+        bytes.append(encoder.get_mut());
+    }
+    bytes
 }

@@ -1,9 +1,10 @@
 //! Streams that cannot be served, and the limits.
 
+use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::common::Server;
-use crate::encoder::{headers, notes, plain_frame, varints};
+use crate::encoder::{compressed_stream, headers, notes, plain_frame, spans, varints};
 use crate::exporter::*;
 
 #[tokio::test]
@@ -72,10 +73,8 @@ async fn zstd_bombs_end_their_streams_within_the_memory() {
 #[tokio::test]
 async fn a_frame_of_repeats_stops_at_the_limit_on_its_output() {
     let server = Server::smallest();
-    register(&server, "blobs", "package tests\nstruct Blob root {\n Data bytes\n}\n");
-    let (blob, mut records) = ("x".repeat(300 << 10), vec![None; 100_000]);
-    records[0] = Some(&blob[..]);
-    let ending = export(&server, "Blob", &[], &[&headers(&[]), &notes(&records)]).await;
+    let frame = spans(&"x".repeat(300 << 10), 100_000);
+    let ending = export(&server, "Spans", &[], &[&headers(&[]), &frame]).await;
     ending.is(0, &[(1, 100_000)], 8, "1 GiB");
     server.assert_within_least_memory();
 }
@@ -100,5 +99,23 @@ async fn streams_beyond_the_memory_are_refused_until_others_end() {
         assert_eq!(exporter.finish().await.code, 0);
     }
     export(&server, "Note", &[], &[&bytes]).await.is(1, &[], 0, "");
+    server.assert_within_least_memory();
+}
+
+#[tokio::test]
+async fn a_crowd_with_large_frames_is_served_or_refused_within_the_memory() {
+    let server = Server::smallest();
+    let frame = spans(&"x".repeat(4 << 20), 3);
+    for bytes in [compressed_stream(&frame), [headers(&[]), frame].concat()] {
+        let chunks = [&bytes[..]];
+        let endings = join_all((0..40).map(|_| export(&server, "Spans", &[], &chunks))).await;
+        for ending in endings {
+            match ending.code {
+                0 => ending.is(3, &[], 0, ""),
+                _ => ending.is(0, &[], 8, "raise --memory"),
+            }
+        }
+        export(&server, "Spans", &[], &chunks).await.is(3, &[], 0, "");
+    }
     server.assert_within_least_memory();
 }

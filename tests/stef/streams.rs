@@ -7,7 +7,7 @@ use streamflow::proto::stef::*;
 
 use crate::client::{Channel, framed, records};
 use crate::common::Server;
-use crate::encoder::{Gauge, headers, notes, span};
+use crate::encoder::{Gauge, compressed_stream, headers, notes, spans};
 use crate::exporter::*;
 
 #[tokio::test]
@@ -69,7 +69,7 @@ async fn a_late_first_message_chooses_the_root_and_gets_no_second_greeting() {
     let mut exporter = Exporter(Channel::connect(&server).await.call(STREAM, &[]).await);
     assert!(exporter.capabilities().await.schema.starts_with(b"{"));
     exporter.announce("Spans");
-    exporter.send(&[headers(&[]), span(&"ab".repeat(16), &"cd".repeat(8))].concat());
+    exporter.send(&[headers(&[]), spans("", 1)].concat());
     assert!(matches!(exporter.next().await, Some(stef_server_message::Message::Response(_))));
     let spans = otlp_items::<Otlp>(&server, "traces");
     let ids = Otlp { first: vec![vec![0xab; 16]], second: vec![vec![0xcd; 8]] };
@@ -135,6 +135,20 @@ async fn registered_schemas_are_stored_as_json() {
     let schema: Value = serde_json::from_slice(&silent.capabilities().await.schema).unwrap();
     let note = json!({"root": true, "fields": [{"primitive": 4, "name": "Text"}]});
     assert_eq!(schema, json!({"structs": {"Note": note}, "multimaps": {}, "main": "Note"}));
+}
+
+#[tokio::test]
+async fn a_default_broker_takes_three_dozen_compressed_streams() {
+    let server = Server::start(&[]);
+    let bytes = compressed_stream(&Gauge::default().frame(&[Some(7); 100]));
+    let mut open = Vec::new();
+    for _ in 0..36 {
+        let mut exporter = Exporter::open(&server, "Metrics", &[]).await;
+        exporter.send(&bytes);
+        assert!(exporter.acknowledged(100).await, "{}: {:?}", open.len(), exporter.finish().await);
+        open.push(exporter);
+    }
+    assert_eq!(gauge_values(&server, "otlp_metrics"), [7; 3600]);
 }
 
 #[tokio::test]
