@@ -29,17 +29,42 @@ impl Column {
         (self.position, self.end) = (bytes.start * 8, bytes.end * 8);
     }
 
-    /// At least the next 57 bits, at the top of a word.
+    /// At least 57 bits from `position` on, at the top of a word.
+    #[inline(always)]
+    pub(super) fn peek_at(frame: &[u8], position: usize) -> u64 {
+        let word = frame.get(position / 8..position / 8 + 8).and_then(<[u8]>::first_chunk);
+        word.map_or(0, |word| u64::from_be_bytes(*word)) << (position % 8)
+    }
+
+    /// The varint at `position` and its size in bits, if it has one byte or two.
+    #[inline(always)]
+    pub(super) fn short_uvarint(frame: &[u8], position: usize) -> Option<(u64, usize)> {
+        let &[first, second] = frame.get(position / 8..position / 8 + 2)? else { return None };
+        // Without a branch, since references to a dictionary take one byte or two at random.
+        let has_second = usize::from(first >> 7);
+        let number = u64::from(first & 0x7f) | ((u64::from(second) << 7) * has_second as u64);
+        (first & second < 0x80).then_some((number, 8 + 8 * has_second))
+    }
+
     #[inline(always)]
     fn peek(&self, frame: &[u8]) -> u64 {
-        let word = frame.get(self.position / 8..).and_then(<[u8]>::first_chunk);
-        word.map_or(0, |word| u64::from_be_bytes(*word)) << (self.position % 8)
+        Self::peek_at(frame, self.position)
+    }
+
+    #[inline(always)]
+    pub(super) fn position(&self) -> usize {
+        self.position
+    }
+
+    #[inline(always)]
+    pub(super) fn move_to(&mut self, position: usize) -> Result<(), Fault> {
+        self.position = position;
+        if position <= self.end { Ok(()) } else { Err(OVERRUN) }
     }
 
     #[inline(always)]
     fn skip(&mut self, bit_count: usize) -> Result<(), Fault> {
-        self.position += bit_count;
-        if self.position <= self.end { Ok(()) } else { Err(OVERRUN) }
+        self.move_to(self.position + bit_count)
     }
 
     /// Up to 64 bits.
@@ -66,11 +91,25 @@ impl Column {
     /// Only for a column of whole bytes.
     #[inline(always)]
     pub(super) fn uvarint(&mut self, frame: &[u8]) -> Result<u64, Fault> {
-        let start = self.position / 8;
-        if let Some(&byte @ ..0x80) = frame.get(start) {
-            return self.skip(8).map(|()| byte.into());
+        match Self::short_uvarint(frame, self.position) {
+            Some((number, size_bits)) => self.skip(size_bits).map(|()| number),
+            None => self.long_uvarint(frame),
         }
-        let whole = frame.get(start..).unwrap_or_default();
+    }
+
+    #[inline(never)]
+    fn long_uvarint(&mut self, frame: &[u8]) -> Result<u64, Fault> {
+        let word = self.peek(frame).swap_bytes();
+        let size_bits = (!word & 0x8080_8080_8080_8080).trailing_zeros() + 1;
+        if size_bits <= 64 {
+            // Closes the gaps between the groups of seven bits, in three steps.
+            let mut number = word & (u64::MAX >> (64 - size_bits));
+            number = (number & 0x007f_007f_007f_007f) | (number & 0x7f00_7f00_7f00_7f00) >> 1;
+            number = (number & 0x0000_3fff_0000_3fff) | (number & 0x3fff_0000_3fff_0000) >> 2;
+            number = (number & 0x0fff_ffff) | (number >> 32) << 28;
+            return self.skip(size_bits as usize).map(|()| number);
+        }
+        let whole = frame.get(self.position / 8..).unwrap_or_default();
         let mut rest = whole;
         let number = take_uvarint(&mut rest).ok_or(BAD_NUMBER)?;
         self.skip(8 * (whole.len() - rest.len())).map(|()| number)

@@ -92,7 +92,12 @@ impl Decoder {
             values_left: RECORD_VALUES_MAX,
             allocated_bytes: 0,
         };
-        pass.value(0, &mut self.record, 0)?;
+        match &self.plan.nodes[0] {
+            root @ Node { coding: Coding::Struct, .. } => {
+                pass.fields(0, root, &mut self.record, 1)?
+            }
+            _ => pass.part(0, &mut self.record, 0)?,
+        }
         let mut value_count = RECORD_VALUES_MAX - pass.values_left;
         self.unmeasured_bytes += pass.allocated_bytes;
         if self.unmeasured_bytes > UNMEASURED_BYTES_MIN.max(self.measured_bytes / 2) {
@@ -134,36 +139,51 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// New parts start as zero.
+    /// New parts start as zero. Each counts as a value.
     #[inline(always)]
     fn resize(&mut self, value: &mut Value, length: usize) -> Result<(), Fault> {
+        self.spend(length)?;
         if value.parts.len() != length {
-            self.spend(length)?;
-            let capacity = value.parts.capacity();
-            value.parts.resize_with(length, Value::default);
-            self.allocated_bytes += (value.parts.capacity() - capacity) * size_of::<Value>();
+            self.change_length(&mut value.parts, length);
         }
         Ok(())
     }
 
-    /// Inlined, so that each kind of parent has a branch of its own for the processor to predict.
+    #[inline(never)]
+    fn change_length(&mut self, parts: &mut Vec<Value>, length: usize) {
+        let capacity = parts.capacity();
+        parts.resize_with(length, Value::default);
+        self.allocated_bytes += (parts.capacity() - capacity) * size_of::<Value>();
+    }
+
+    /// Inlined, so that each kind of parent has branches of its own for the processor to predict.
     #[inline(always)]
     fn value(&mut self, index: u16, value: &mut Value, depth: usize) -> Result<(), Fault> {
-        let (index, frame) = (usize::from(index), self.frame);
-        let node = &self.nodes[index];
-        match node.coding {
-            Coding::Integer => value.bits = self.columns[index].integer(frame)?,
-            Coding::Float => value.bits = self.columns[index].float(frame)?,
-            Coding::Bool => value.bits = self.columns[index].bits(frame, 1)?,
-            Coding::Text => self.text(index, node, value)?,
-            _ if depth >= DEPTH_MAX => return Err(TOO_DEEP),
-            Coding::Struct => self.fields(index, node, value, depth + 1)?,
-            Coding::SharedStruct => self.shared(index, node, value, depth + 1)?,
-            Coding::Oneof => self.oneof(index, node, value, depth + 1)?,
-            Coding::Array => self.array(index, node, value, depth + 1)?,
-            Coding::Multimap => self.multimap(index, node, value, depth + 1)?,
+        let (mut index, frame) = (usize::from(index), self.frame);
+        let mut node = &self.nodes[index];
+        if node.coding == Coding::Oneof {
+            let choice =
+                self.columns[index].bits(frame, u32::from(node.choice_bits & 15))? as usize;
+            if choice != usize::from(value.choice) {
+                value.clear();
+                value.choice = choice as u8;
+            }
+            let Some(chosen) = choice.checked_sub(1) else { return Ok(()) };
+            index = (*node.children.get(chosen).ok_or(BAD_CHOICE)?).into();
+            node = &self.nodes[index];
         }
-        Ok(())
+        match node.coding {
+            Coding::Text => self.text(index, node, value),
+            Coding::Integer => self.columns[index].integer(frame).map(|bits| value.bits = bits),
+            Coding::Float => self.columns[index].float(frame).map(|bits| value.bits = bits),
+            Coding::Bool => self.columns[index].bits(frame, 1).map(|bits| value.bits = bits),
+            _ if depth >= DEPTH_MAX => Err(TOO_DEEP),
+            Coding::Struct => self.fields(index, node, value, depth + 1),
+            Coding::SharedStruct => self.shared(index, node, value, depth + 1),
+            Coding::Oneof => self.nested_oneof(index as u16, value, depth + 1),
+            Coding::Array => self.array(index, node, value, depth + 1),
+            Coding::Multimap => self.multimap(index, node, value, depth + 1),
+        }
     }
 
     #[inline(always)]
@@ -174,10 +194,11 @@ impl Pass<'_> {
         }
         let dictionary = &self.dictionaries[usize::from(node.dictionary.ok_or(BAD_REFERENCE)?)];
         let entry = dictionary.get(!length as usize).ok_or(BAD_REFERENCE)?;
-        (value.text, value.is_utf8) = (entry.text.clone(), entry.is_utf8);
+        value.share_text(entry);
         Ok(())
     }
 
+    #[inline(never)]
     fn new_text(
         &mut self,
         index: usize,
@@ -206,6 +227,7 @@ impl Pass<'_> {
         Ok(())
     }
 
+    #[inline(never)]
     fn fields(
         &mut self,
         index: usize,
@@ -213,34 +235,47 @@ impl Pass<'_> {
         value: &mut Value,
         depth: usize,
     ) -> Result<(), Fault> {
-        let (column, optional) = (&mut self.columns[index], node.optional_mask);
-        let (mut changed, was_present) =
-            (column.bits(self.frame, node.children.len() as u32)?, value.bits);
-        if optional != 0 {
-            value.bits = column.bits(self.frame, optional.count_ones())?;
+        let children = &*node.children;
+        let mut changed = self.columns[index].bits(self.frame, children.len() as u32)?;
+        self.resize(value, children.len())?;
+        if node.optional_mask != 0 {
+            changed = self.presence(index, node, value, changed)?;
         }
-        self.resize(value, node.children.len())?;
+        let parts = &mut value.parts[..children.len()];
         while changed != 0 {
-            let (field, bit) =
-                (changed.trailing_zeros() as usize, changed & changed.wrapping_neg());
-            changed ^= bit;
-            let part = &mut value.parts[field];
-            if optional & bit != 0 {
-                let presence = 1 << (optional & (bit - 1)).count_ones();
-                if value.bits & presence == 0 {
-                    continue;
-                }
-                if was_present & presence == 0 {
-                    part.clear();
-                }
-            }
-            self.spend(1)?;
-            self.value(node.children[field], part, depth)?;
+            let field = changed.trailing_zeros() as usize;
+            changed &= changed - 1;
+            self.value(children[field], &mut parts[field], depth)?;
         }
         Ok(())
     }
 
-    #[inline]
+    /// Reads which optional fields a struct has, and returns those that are `changed` and there.
+    #[inline(never)]
+    fn presence(
+        &mut self,
+        index: usize,
+        node: &Node,
+        value: &mut Value,
+        mut changed: u64,
+    ) -> Result<u64, Fault> {
+        let (mut optional, mut was_present) = (node.optional_mask, value.bits);
+        value.bits = self.columns[index].bits(self.frame, optional.count_ones())?;
+        let mut is_present = value.bits;
+        while optional != 0 {
+            let field = optional.trailing_zeros() as usize;
+            if is_present & 1 == 0 {
+                changed &= !(1 << field);
+            } else if was_present & 1 == 0 && changed >> field & 1 == 1 {
+                value.parts[field].clear();
+            }
+            (optional, is_present, was_present) =
+                (optional & (optional - 1), is_present >> 1, was_present >> 1);
+        }
+        Ok(changed)
+    }
+
+    #[inline(always)]
     fn shared(
         &mut self,
         index: usize,
@@ -286,34 +321,13 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn oneof(
-        &mut self,
-        index: usize,
-        node: &Node,
-        value: &mut Value,
-        depth: usize,
-    ) -> Result<(), Fault> {
-        let choice =
-            self.columns[index].bits(self.frame, (node.children.len() + 1).ilog2() + 1)? as usize;
-        if choice != usize::from(value.choice) {
-            value.clear();
-            value.choice = choice as u8;
-        }
-        let Some(chosen) = choice.checked_sub(1) else { return Ok(()) };
-        let child = *node.children.get(chosen).ok_or(BAD_CHOICE)?;
-        if self.nodes[usize::from(child)].coding == Coding::Oneof {
-            return self.nested_oneof(child, value, depth);
-        }
-        self.value(child, value, depth)
-    }
-
     #[cold]
     fn nested_oneof(&mut self, child: u16, value: &mut Value, depth: usize) -> Result<(), Fault> {
-        self.spend(1)?;
         self.resize(value, 1)?;
         self.value(child, &mut value.parts[0], depth)
     }
 
+    #[inline(never)]
     fn array(
         &mut self,
         index: usize,
@@ -322,14 +336,12 @@ impl Pass<'_> {
         depth: usize,
     ) -> Result<(), Fault> {
         let length = self.columns[index].compact(self.frame)? as usize;
-        if length == value.parts.len() {
-            self.spend(length)?;
-        }
         self.resize(value, length)?;
         let child = node.children[0];
         value.parts.iter_mut().try_for_each(|element| self.value(child, element, depth))
     }
 
+    #[inline(never)]
     fn multimap(
         &mut self,
         index: usize,
@@ -337,30 +349,61 @@ impl Pass<'_> {
         value: &mut Value,
         depth: usize,
     ) -> Result<(), Fault> {
-        let (head, keys, values) =
-            (self.columns[index].uvarint(self.frame)?, node.children[0], node.children[1]);
+        let head = self.columns[index].uvarint(self.frame)?;
         if head & 1 == 0 {
-            let mut changed = head >> 1;
-            while let Some(part) = value
-                .parts
-                .get_mut(2 * changed.trailing_zeros() as usize + 1)
-                .filter(|_| changed != 0)
-            {
-                changed &= changed - 1;
-                self.spend(1)?;
-                self.value(values, part, depth)?;
-            }
-            return Ok(());
+            return self.some_values(node, head >> 1, value.parts.as_chunks_mut().0, depth);
         }
         if head >> 1 > MULTIMAP_PAIRS_MAX {
             return Err(TOO_WIDE);
         }
-        self.spend(head as usize)?;
         self.resize(value, head as usize - 1)?;
-        for [key, part] in value.parts.as_chunks_mut().0 {
-            self.value(keys, key, depth)?;
-            self.value(values, part, depth)?;
+        let mut pairs = value.parts.as_chunks_mut().0;
+        loop {
+            if let Some(plan) = node.labels {
+                let mut count = 0;
+                plan.read(self.frame, self.columns, self.dictionaries, |labels| {
+                    count = pairs.iter_mut().map_while(|pair| labels.pair(pair)).count();
+                })?;
+                pairs = &mut pairs[count..];
+            }
+            let Some([key, value]) = pairs.split_off_first_mut() else { return Ok(()) };
+            self.part(node.children[0], key, depth)?;
+            self.part(node.children[1], value, depth)?;
         }
-        Ok(())
+    }
+
+    /// The values of the pairs that have a bit in `changed`.
+    #[inline(always)]
+    fn some_values(
+        &mut self,
+        node: &Node,
+        mut changed: u64,
+        pairs: &mut [[Value; 2]],
+        depth: usize,
+    ) -> Result<(), Fault> {
+        changed &= (1 << pairs.len().min(63)) - 1;
+        self.spend(pairs.len().min(63))?;
+        loop {
+            if let Some(plan) = node.labels {
+                plan.read(self.frame, self.columns, self.dictionaries, |labels| {
+                    while changed != 0
+                        && labels.value(&mut pairs[changed.trailing_zeros() as usize][1]).is_some()
+                    {
+                        changed &= changed - 1;
+                    }
+                })?;
+            }
+            if changed == 0 {
+                return Ok(());
+            }
+            self.part(node.children[1], &mut pairs[changed.trailing_zeros() as usize][1], depth)?;
+            changed &= changed - 1;
+        }
+    }
+
+    /// [`Self::value`], where a copy of it would only crowd a quicker path.
+    #[inline(never)]
+    fn part(&mut self, index: u16, value: &mut Value, depth: usize) -> Result<(), Fault> {
+        self.value(index, value, depth)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::plan::Plan;
+use super::plan::{Plan, TOO_MANY_COLUMNS};
 use super::{Definition, Field, Primitive, Schema, Shape, Type};
 
 const IDL_BYTES_MAX: usize = 1 << 20;
 const TYPES_MAX: usize = 1024;
-const ROOTS_MAX: usize = 64;
+const ROOTS_MAX: usize = 16;
 /// A struct's changes are told by the bits of one word.
 const FIELDS_MAX: usize = 64;
 const CHOICES_MAX: usize = 255;
@@ -68,8 +68,9 @@ impl Schema {
             return Err(IdlError { line: 1, cause });
         }
         for (root, _) in schema.types.iter().enumerate().filter(|(_, it)| it.is_root()) {
-            Plan::new(&schema, root, None)
-                .map_err(|error| IdlError { line: lines[root], cause: error.to_string() })?;
+            if Plan::new(&schema, root, None).is_err() {
+                return Err(IdlError { line: lines[root], cause: TOO_MANY_COLUMNS.to_owned() });
+            }
         }
         Ok(schema)
     }
@@ -95,7 +96,7 @@ impl<'a> Parser<'a> {
         let before = self.rest;
         self.rest = self.rest.trim_start();
         while self.rest.starts_with("//") {
-            self.rest = self.rest.trim_start_matches(|it| it != '\n').trim_start();
+            self.rest = self.rest.trim_start_matches(|it| it != '\n' && it != '\r').trim_start();
         }
         self.line += before[..before.len() - self.rest.len()].matches('\n').count();
         let word_bytes = self.rest.len() - self.rest.trim_start_matches(is_in_word).len();

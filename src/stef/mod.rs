@@ -8,6 +8,7 @@ mod decode;
 mod frames;
 mod idl;
 mod json;
+mod labels;
 mod otlp;
 mod plan;
 mod reader;

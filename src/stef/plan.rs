@@ -5,9 +5,11 @@
 
 use std::collections::BTreeMap;
 
+use super::labels::LabelPlan;
 use super::{DEPTH_MAX, Field, Primitive, Schema, Shape, StefError, Type};
 
 const COLUMNS_MAX: usize = 4096;
+pub(super) const TOO_MANY_COLUMNS: &str = "a root may have 4,096 columns, nested 100 deep";
 
 /// How a column is coded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +32,12 @@ pub(super) struct Node {
     pub(super) element: Type,
     /// The nodes of the fields that the sender has.
     pub(super) children: Box<[u16]>,
+    /// The size of a oneof's choice.
+    pub(super) choice_bits: u8,
     /// A bit for each of those that is optional.
     pub(super) optional_mask: u64,
     pub(super) dictionary: Option<u16>,
+    pub(super) labels: Option<LabelPlan>,
     /// The index after its last descendant.
     pub(super) end: u16,
 }
@@ -79,6 +84,9 @@ impl Plan {
         if planner.plan.nodes[0].children.is_empty() {
             return Err(StefError::Incompatible("its root has no fields".to_owned()));
         }
+        let nodes = &mut planner.plan.nodes;
+        (0..nodes.len())
+            .for_each(|index| nodes[index].labels = LabelPlan::of(&nodes[index], nodes));
         Ok(Self { dictionary_count: planner.dictionaries.len(), ..planner.plan })
     }
 }
@@ -96,7 +104,7 @@ impl<'a> Planner<'a> {
             return Ok(*node);
         }
         if self.plan.nodes.len() == COLUMNS_MAX || self.ancestors.len() == DEPTH_MAX {
-            return Err(StefError::Limit("a root may have 4,096 columns, nested 100 deep"));
+            return Err(StefError::Limit(TOO_MANY_COLUMNS));
         }
         let (coding, fields, kept_in) = match element {
             _ if is_array => (Coding::Array, &[][..], None),
@@ -126,9 +134,11 @@ impl<'a> Planner<'a> {
             coding,
             element,
             children: Box::default(),
+            choice_bits: (fields.len() + 1).ilog2() as u8 + 1,
             optional_mask: optional.fold(0, |mask, (bit, _)| mask | 1 << bit),
             dictionary: kept_in
                 .map(|name| *self.dictionaries.entry(name).or_insert(next_dictionary)),
+            labels: None,
             end: 0,
         });
 

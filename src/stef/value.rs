@@ -86,6 +86,11 @@ impl Value {
         self.shared.as_ref().map(Rc::as_ptr) == other.shared.as_ref().map(Rc::as_ptr)
     }
 
+    #[inline(always)]
+    pub(super) fn share_text(&mut self, entry: &Self) {
+        (self.text, self.is_utf8) = (entry.text.clone(), entry.is_utf8);
+    }
+
     #[inline]
     pub(super) fn clear(&mut self) {
         (self.bits, self.choice, self.text, self.shared) = (0, 0, None, None);
