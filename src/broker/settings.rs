@@ -68,6 +68,8 @@ pub struct Settings {
     pub idempotency_keys_max: usize,
     /// How many idempotency keys are sorted and written at a time. Memory holds twice as many.
     pub idempotency_table_keys_max: usize,
+    /// What the whole process may use.
+    pub memory_bytes: usize,
     /// Each core's share of the memory, from which its [`RequestMemory`] is cut.
     pub shard_bytes: usize,
     /// Each shard's storage.
@@ -95,6 +97,7 @@ impl Settings {
         let segment_bytes = SEGMENT_BYTES_MAX.min((shard_bytes / 7) >> 20 << 20);
         Ok(Self {
             shard_count,
+            memory_bytes,
             auto_create_topics: true,
             partitions_max: memory_bytes as u64 / 4096,
             topics_max: memory_bytes / 16_384,

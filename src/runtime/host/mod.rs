@@ -12,3 +12,10 @@ mod socket;
 pub use directory::{Directory, DirectoryError};
 pub use executor::{CoreError, CoreThread, start_core};
 pub use socket::Socket;
+
+/// The memory that this process has now, or 0 if the kernel does not say. No disk is involved.
+pub fn resident_bytes() -> usize {
+    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let page_count: Option<usize> = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok());
+    page_count.unwrap_or(0) * rustix::param::page_size()
+}
