@@ -59,8 +59,7 @@ pub(super) fn point(
     out.fixed64(3, time_ns.bits);
     out.attributes(attributes_number, attributes)?;
     match (kind.bits, value.choice) {
-        // Its exemplars can be left over from another point.
-        (_, NO_VALUE) => return out.uint32(flags_number, NO_RECORDED_VALUE_FLAG),
+        (_, NO_VALUE) => out.uint32(flags_number, NO_RECORDED_VALUE_FLAG)?,
         (GAUGE | SUM, INTEGER_VALUE) => out.fixed64(6, value.bits),
         (GAUGE | SUM, FLOAT_VALUE) => out.fixed64(4, value.bits),
         (HISTOGRAM, HISTOGRAM_VALUE) => histogram(out, value, bounds)?,

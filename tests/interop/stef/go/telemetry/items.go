@@ -82,8 +82,7 @@ func oneAtATime[E interface{ MoveTo(E) }, S slice[S, E]](list, spare S, emit fun
 	}
 }
 
-// carriedMetrics does to exemplars what the Go library does: it sorts their attributes when it
-// sends them, and ignores those of a point without a recorded value when it receives them.
+// carriedMetrics does to exemplars what the Go library does: it sorts their attributes.
 func carriedMetrics(batch []byte) []byte {
 	all := Metrics(batch)
 	for _, resource := range all.ResourceMetrics().All() {
@@ -106,13 +105,11 @@ func carriedMetrics(batch []byte) []byte {
 }
 
 type withExemplars interface {
-	Flags() pmetric.DataPointFlags
 	Exemplars() pmetric.ExemplarSlice
 }
 
 func carryExemplars[P withExemplars](points iter.Seq2[int, P]) {
 	for _, point := range points {
-		point.Exemplars().RemoveIf(func(pmetric.Exemplar) bool { return point.Flags().NoRecordedValue() })
 		for _, exemplar := range point.Exemplars().All() {
 			values, sorted := maps.Collect(exemplar.FilteredAttributes().All()), pcommon.NewMap()
 			for _, key := range slices.Sorted(maps.Keys(values)) {
