@@ -121,7 +121,8 @@ impl Frames {
 
     fn feed_content(&mut self, input: &mut &[u8], missing_bytes: usize) -> Result<bool, StefError> {
         let offered = &input[..input.len().min(missing_bytes).min(STEP_BYTES)];
-        let taken_bytes = match self.zstd.is_some() {
+        // zstd fails once it has been called a few times with nothing to do.
+        let taken_bytes = match self.zstd.is_some() && !offered.is_empty() {
             true => self.expand(offered)?,
             false => (self.content.extend_from_slice(offered), offered.len()).1,
         };
@@ -157,7 +158,9 @@ impl Frames {
                 return Err(Corrupt("a frame expands to more than it says"));
             }
             is_draining = self.content.len() - start >= STEP_BYTES;
-            if !is_full && (is_draining || input.pos() == input.src.len()) {
+            // zstd also stops at the end of each of its own frames. So does the step, or thousands
+            // of empty ones would each have room cleared for them with no pause.
+            if !is_full {
                 return Ok(input.pos());
             }
         }

@@ -42,6 +42,18 @@ fn stream(wire_schema: &[u8], record_count: u64, columns: &[Vec<u8>]) -> Vec<u8>
         .concat()
 }
 
+fn zstd_zeros(count: usize) -> Vec<u8> {
+    zstd::encode_all(&vec![0; count][..], 1).unwrap()
+}
+
+/// A compressed stream of only its first frame.
+fn zstd_stream(said_bytes: u64, content: &[u8]) -> Vec<u8> {
+    let mut bytes = b"STEF\x02\0\x01\0".to_vec();
+    put_uvarint(&mut bytes, said_bytes);
+    put_uvarint(&mut bytes, content.len() as u64);
+    [&bytes, content].concat()
+}
+
 fn read(schema: &Arc<Schema>, mut bytes: &[u8]) -> Result<Vec<String>, StefError> {
     let mut reader = Reader::new(schema.clone(), schema.roots().next().unwrap()).unwrap();
     let (mut records, mut writer) = (Vec::new(), OtlpWriter::new(Signal::Metrics, 500, 5000));
@@ -162,17 +174,46 @@ fn small_streams_cannot_ask_for_much() {
 
 #[test]
 fn zstd_frames_must_have_the_size_that_they_say() {
-    let compressed = |said_bytes: u64, real_bytes: usize| {
-        let (content, mut bytes) =
-            (zstd::encode_all(&vec![0; real_bytes][..], 1).unwrap(), b"STEF\x02\0\x01\0".to_vec());
-        put_uvarint(&mut bytes, said_bytes);
-        put_uvarint(&mut bytes, content.len() as u64);
-        [bytes, content].concat()
-    };
+    let compressed = |said_bytes, real_bytes| zstd_stream(said_bytes, &zstd_zeros(real_bytes));
     assert_eq!(read(Schema::otel(), &compressed(3_000_000, 3_000_000)), Ok(vec![]));
     assert_refused(Schema::otel(), &compressed(1000, 50_000_000), "more than it says");
     assert_refused(Schema::otel(), &compressed(1000, 999), "less than it says");
     assert_refused(Schema::otel(), &compressed(50_000_000, 10), "at most 16 MiB");
+}
+
+#[test]
+fn a_step_expands_only_one_of_many_zstd_frames() {
+    let (empty, last) = (zstd_zeros(0), zstd_zeros(200_000));
+    let bytes = zstd_stream(200_000, &[&empty.repeat(1000)[..], &last].concat());
+    let mut rest = &bytes[..];
+    Reader::new(Schema::otel().clone(), "Metrics").unwrap().feed(&mut rest).unwrap();
+    assert_eq!(rest.len(), 999 * empty.len() + last.len());
+    assert_eq!(read(Schema::otel(), &bytes), Ok(vec![]));
+}
+
+#[test]
+fn empty_pieces_within_a_compressed_frame_change_nothing() {
+    let mut reader = Reader::new(Schema::otel().clone(), "Metrics").unwrap();
+    for mut piece in zstd_stream(1000, &zstd_zeros(1000)).chunks(1) {
+        (0..100).for_each(|_| reader.feed(&mut &[][..]).unwrap());
+        reader.feed(&mut piece).unwrap();
+    }
+    assert!(reader.is_between_frames());
+}
+
+#[test]
+fn the_otlp_writer_counts_what_a_refused_record_took_and_gives_it_back() {
+    let with_part = |index, part| Value {
+        parts: [vec![Value::default(); index], vec![part]].concat(),
+        ..Value::default()
+    };
+    let name = Value { text: Some(vec![b'x'; 100_000].into()), is_utf8: true, ..Value::default() };
+    let mut writer = OtlpWriter::new(Signal::Spans, 500, 5000);
+    assert_eq!(writer.push(&with_part(3, with_part(5, name))), Err(Invalid::TOO_LARGE));
+    assert!(writer.memory_bytes() > 100_000);
+    assert_eq!(writer.push(&Value::default()), Ok(None));
+    assert!(writer.finish().is_some());
+    assert!(writer.memory_bytes() < 1000);
 }
 
 proptest! {

@@ -105,6 +105,7 @@ impl OtlpWriter {
     /// The request so far, unless it is empty. The next record starts another.
     pub fn finish(&mut self) -> Option<Vec<u8>> {
         self.close_from(0);
+        self.record.bytes.shrink_to(self.request_bytes);
         let size_bytes = self.request.bytes.len();
         (size_bytes > 0).then(|| {
             std::mem::replace(
@@ -112,6 +113,12 @@ impl OtlpWriter {
                 Vec::with_capacity(size_bytes.min(self.request_bytes)),
             )
         })
+    }
+
+    /// The memory of its buffers, which a record that is refused can grow too.
+    pub fn memory_bytes(&self) -> usize {
+        let heads = self.groups.iter().map(|group| &group.head);
+        heads.chain([&self.request, &self.record]).map(|message| message.bytes.capacity()).sum()
     }
 
     #[inline]

@@ -80,9 +80,15 @@ impl Converter {
         self.input.is_empty() && !self.is_in_frame
     }
 
-    pub(super) fn give(&mut self, input: Bytes, reservation: Option<Reservation>) {
+    /// `input` is part of a message of `message_bytes`, all of which it keeps in memory.
+    pub(super) fn give(
+        &mut self,
+        input: Bytes,
+        message_bytes: usize,
+        reservation: Option<Reservation>,
+    ) {
         if !input.is_empty() {
-            (self.has_begun, self.message_bytes) = (true, input.len());
+            (self.has_begun, self.message_bytes) = (true, message_bytes);
             (self.input, self.reservation) = (input, reservation);
         }
     }

@@ -60,7 +60,8 @@ async fn open<'a>(
         }
     };
     let Some((first, reservation)) = first else { return Ok(None) };
-    share.resize(first.len())?;
+    let first_bytes = first.len();
+    share.resize(first_bytes)?;
     drop(reservation);
 
     let (revision, announced, input) = Revision::detect(first)?;
@@ -79,7 +80,7 @@ async fn open<'a>(
     let limits = [&records, &dead_letters].map(|to| to.batch_bytes_max(broker));
     let output = output::Output::new(&root, records.name(), limits);
     let mut converter = Converter::new(&root, output, share)?;
-    converter.give(input, None);
+    converter.give(input, first_bytes, None);
     Ok(Some((Stream { call, revision, records, dead_letters }, converter)))
 }
 

@@ -30,14 +30,13 @@ struct Packer {
     /// What a batch may have before it is compressed, so that it fits however that turns out.
     batch_bytes_max: usize,
     sealed: Vec<Sealed<BatchBuilder>>,
-    largest_bytes: usize,
 }
 
 impl Packer {
     fn new(stored_bytes_max: usize) -> Self {
         let batch_bytes_max = stored_bytes_max.saturating_sub(stored_bytes_max / 256 + 64);
         let (open, timestamp_ms, bad_ids, sealed) = Default::default();
-        Self { open, timestamp_ms, bad_ids, batch_bytes_max, sealed, largest_bytes: 0 }
+        Self { open, timestamp_ms, bad_ids, batch_bytes_max, sealed }
     }
 
     fn value_bytes_max(&self, headers: &[Header<'_>]) -> usize {
@@ -50,7 +49,6 @@ impl Packer {
     fn push(&mut self, value: &[u8], headers: &[Header<'_>], bad_id: Option<u64>) -> usize {
         let record_bytes = BatchBuilder::record_bytes_max(None, Some(value), headers);
         let bytes_max = self.batch_bytes_max.min(BATCH_BYTES);
-        self.largest_bytes = self.largest_bytes.max(record_bytes);
         if self.open.batch_bytes() + record_bytes > bytes_max {
             self.seal();
         }
@@ -176,10 +174,7 @@ impl Output {
     }
 
     pub(super) fn memory_bytes(&self) -> usize {
-        // The writer keeps the buffers that its largest request and record have needed.
-        let largest_bytes = self.records.largest_bytes.max(self.dead_letters.largest_bytes);
-        let otlp_bytes = self.otlp.as_ref().map_or(0, |_| 2 * largest_bytes.max(BATCH_BYTES));
-        otlp_bytes
+        self.otlp.as_ref().map_or(0, OtlpWriter::memory_bytes)
             + self.json.capacity()
             + self.records.memory_bytes()
             + self.dead_letters.memory_bytes()

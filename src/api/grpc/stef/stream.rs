@@ -67,7 +67,12 @@ impl Stream<'_> {
                 let Some((message, reservation)) = self.call.requests.next_bytes().await? else {
                     return converter.finish();
                 };
-                converter.give(self.revision.stef_bytes(message)?, Some(reservation));
+                let message_bytes = message.len();
+                converter.give(
+                    self.revision.stef_bytes(message)?,
+                    message_bytes,
+                    Some(reservation),
+                );
             }
             let step;
             (converter, step) = converter.step().await?;
