@@ -13,9 +13,16 @@ pub use directory::{Directory, DirectoryError};
 pub use executor::{CoreError, CoreThread, start_core};
 pub use socket::Socket;
 
-/// The memory that this process has now, or 0 if the kernel does not say. No disk is involved.
-pub fn resident_bytes() -> usize {
-    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let page_count: Option<usize> = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok());
-    page_count.unwrap_or(0) * rustix::param::page_size()
+/// Whether this process has more memory than that, even after giving back what it has freed.
+pub fn uses_more_than(size_bytes: usize) -> bool {
+    // The kernel answers from counters, so this never blocks.
+    let is_above = || {
+        let sizes = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+        let page_count = sizes.split(' ').nth(1).and_then(|pages| pages.parse::<usize>().ok());
+        page_count.is_some_and(|count| count * rustix::param::page_size() > size_bytes)
+    };
+    is_above() && {
+        mimalloc::collect(true);
+        is_above()
+    }
 }

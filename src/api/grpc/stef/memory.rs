@@ -5,7 +5,7 @@
 //! be waiting for ever. One that needs more than there is ends instead.
 //!
 //! The budget is borrowed from the broker's other shares, which are seldom all in use. So a stream
-//! also ends if it needs more while the process is above `--memory`.
+//! also ends if it needs more while the process is near `--memory`.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ impl StreamMemory {
         Self {
             units: Budget::new(unit_count),
             unit_count,
-            process_bytes_max: settings.memory_bytes,
+            process_bytes_max: settings.memory_bytes - settings.memory_bytes / HEADROOM_DIVISOR,
         }
     }
 
@@ -63,7 +63,7 @@ impl Share {
     pub(super) fn resize(&mut self, size_bytes: usize) -> Result<(), Status> {
         let unit_count = size_bytes.div_ceil(UNIT_BYTES);
         self.units.truncate(unit_count);
-        if self.units.len() < unit_count && host::resident_bytes() > self.memory.process_bytes_max {
+        if self.units.len() < unit_count && host::uses_more_than(self.memory.process_bytes_max) {
             let message = "the broker's memory is used up: try again later, or raise --memory";
             return Err(Status::new(Code::ResourceExhausted, message));
         }
